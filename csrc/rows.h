@@ -1,0 +1,32 @@
+// The extension's interface: pointers, sizes and a stream, and nothing of torch.
+#pragma once
+
+#include <cstdint>
+
+namespace switch_kernels {
+
+// The values are part of the Python interface; kernels/copies.py holds the same ones.
+enum class Dtype : int { bfloat16 = 0, float16 = 1, float32 = 2 };
+
+// A matrix whose rows are contiguous and `stride` elements apart.
+struct Rows {
+  void* data;
+  Dtype dtype;
+  int64_t count;
+  int64_t stride;
+};
+
+// out[r] = source[index[r]], or zeros where the index names no row.
+void gather(Rows out, Rows source, const int32_t* index, int64_t width, void* stream);
+
+// out[t] = gate[t] * source[slot[t]] + residual[t]. The residual may be null.
+void combine(Rows out, Rows source, const int32_t* slot, const float* gate, const Rows* residual,
+             int64_t width, void* stream);
+
+// For each row r with a token t: grad_source[r] = gate[t] * grad[t], and
+// grad_gate[t] = dot(grad[t], source[r]). Other rows and tokens get zeros.
+void combine_backward(Rows grad_source, float* grad_gate, Rows grad, Rows source,
+                      const float* gate, const int32_t* slot, const int32_t* token, int64_t width,
+                      void* stream);
+
+}  // namespace switch_kernels

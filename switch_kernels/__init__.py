@@ -1,0 +1,40 @@
+"""Fused GPU kernels for the Switch Transformer's top-1 mixture-of-experts layer."""
+
+import importlib
+from types import ModuleType
+
+from switch_kernels import reference
+from switch_kernels.functional import (
+    combine,
+    dispatch,
+    grouped_linear,
+    route,
+    route_and_dispatch,
+    route_logits,
+)
+from switch_kernels.layer import SwitchLayer, SwitchOutput
+from switch_kernels.options import expert_capacity
+from switch_kernels.routing import Routing
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Routing",
+    "SwitchLayer",
+    "SwitchOutput",
+    "combine",
+    "dispatch",
+    "expert_capacity",
+    "grouped_linear",
+    "reference",
+    "route",
+    "route_and_dispatch",
+    "route_logits",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Imports the integrations on first use: they are slow to load, and `hf` is optional."""
+    if name in ("distributed", "hf"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

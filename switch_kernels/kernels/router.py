@@ -1,0 +1,193 @@
+"""Launches the router's forward pass: choose, scan and assign."""
+
+import triton.language as tl
+from torch import Tensor
+
+from switch_kernels.kernels import tuning
+from switch_kernels.kernels.choice import choose_kernel, logits_kernel
+from switch_kernels.kernels.launch import block_for, cdiv, kernel, launch
+from switch_kernels.kernels.slots import FILL_ROWS, assign_kernel, count_kernel, scan_kernel
+from switch_kernels.kernels.strides import as_rows, dense
+
+# Up to here one tile holds all of a token's logits. Past it the router is compute-bound, and a
+# matmul of its own pays.
+MAX_FUSED_EXPERTS = 128
+# The logits that a program holds in registers at a time, when it loads them.
+LOGITS_PER_STEP = 4096
+_FILL_ROWS: int = FILL_ROWS.value
+
+
+@kernel
+def route_one_tile_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    mask: tl.tensor,
+    logits: tl.tensor,
+    expert: tl.tensor,
+    gate: tl.tensor,
+    tallies: tl.tensor,
+    sums: tl.tensor,
+    counts: tl.tensor,
+    kept: tl.tensor,
+    prob_sum: tl.tensor,
+    slot: tl.tensor,
+    token: tl.tensor,
+    offsets: tl.tensor,
+    aux_loss: tl.tensor,
+    z_loss: tl.tensor,
+    tokens: tl.int32,
+    capacity: tl.int32,
+    buffer_rows: tl.int32,
+    WIDTH: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    STRIDES: tl.constexpr,
+    TILE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PACKED: tl.constexpr,
+) -> None:
+    """All three steps in one program, for one group that fits one tile, as in a decode step."""
+    one = tl.full((), 1, tl.int32)
+    # fmt: off
+    choose_kernel(x, weight, bias, mask, logits, expert, gate, tallies, sums, tokens, one,
+                  WIDTH, EXPERTS, STRIDES, TILE, ROWS, COLUMNS, DEPTH)
+    tl.debug_barrier()
+    scan_kernel(tallies, sums, counts, kept, prob_sum, one, one, one, capacity, EXPERTS, COLUMNS, 1)
+    tl.debug_barrier()
+    assign_kernel(expert, None, tallies, sums, counts, kept, prob_sum, slot, token, offsets,
+                  aux_loss, z_loss, one, tokens, one, one, capacity, buffer_rows,
+                  EXPERTS, PACKED, TILE, COLUMNS, True)
+    # fmt: on
+
+
+def route(
+    out: tuple[Tensor, ...],
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    capacity: int,
+    groups: int,
+    by_gate: bool,
+    packed: bool,
+) -> None:
+    """Fills `Routing`'s tensors. Without a weight, x holds the logits."""
+    expert, gate, slot, token, logits, counts, kept, offsets, prob_sum, aux_loss, z_loss = out
+    (tokens, experts), buffer_rows = logits.shape, token.numel()
+    if groups == 0 or (packed and not by_gate and capacity * groups >= tokens):
+        groups = 1  # nothing is dropped, so groups would change no slot
+        capacity = max(capacity, tokens)
+    choose_args, constants = _choice(x, weight, dense(bias), dense(mask), logits)
+    tile, columns = constants["TILE"], constants["COLUMNS"]
+    group_size = tokens // groups
+    group_tiles, sum_tiles = cdiv(group_size, tile), cdiv(tokens, tile)
+    tiles = groups * group_tiles
+    tallies = expert.new_empty(experts * (2 * tiles + groups))
+    sums = gate.new_empty((experts + 1) * sum_tiles)
+    totals = (tallies, sums, counts, kept, prob_sum)
+    results = (slot, token, offsets, aux_loss, z_loss)
+
+    if tiles == 1 and not by_gate and experts <= MAX_FUSED_EXPERTS and buffer_rows <= _FILL_ROWS:
+        tensors = (*choose_args, expert, gate, *totals, *results)
+        sizes = (tokens, capacity, buffer_rows)
+        launch(route_one_tile_kernel, 1, tensors, sizes, **constants, PACKED=packed)
+        return
+
+    recount = by_gate or (groups > 1 and group_size % tile != 0)
+    tensors = (*choose_args, expert, gate, None if recount else tallies, sums)
+    launch(choose_kernel, sum_tiles, tensors, (tokens, groups), **constants)
+    order = None
+    if by_gate:
+        order = gate.view(groups, group_size).argsort(dim=1, descending=True, stable=True)
+    if recount:
+        launch(
+            count_kernel,
+            tiles,
+            (expert, order, tallies),
+            (groups, group_size, group_tiles),
+            EXPERTS=experts,
+            TILE=tile,
+            COLUMNS=min(columns, 64),
+        )
+    # A program per expert while that leaves at most one wave, with few, long steps for each.
+    rows = max(1, columns // 256)
+    launch(
+        scan_kernel,
+        cdiv(experts, rows),
+        totals,
+        (groups, group_tiles, sum_tiles, capacity),
+        EXPERTS=experts,
+        ROWS=rows,
+        DEPTH=1024 // rows,
+    )
+    launch(
+        assign_kernel,
+        1 + tiles + cdiv(buffer_rows, _FILL_ROWS),
+        (expert, order, *totals, *results),
+        (groups, group_size, group_tiles, sum_tiles, capacity, buffer_rows),
+        EXPERTS=experts,
+        PACKED=packed,
+        TILE=tile,
+        COLUMNS=columns,
+        ALONE=False,
+    )
+
+
+def _choice(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mask: Tensor | None, logits: Tensor
+) -> tuple[tuple[Tensor | None, ...], dict[str, int]]:
+    """`choose_kernel`'s first tensors and its constants. Computes the logits if it cannot."""
+    (tokens, experts), width = logits.shape, x.shape[-1]
+    x, _, stride = as_rows(x)
+    columns = block_for(experts)
+    store: Tensor | None = logits
+    if weight is not None and experts > MAX_FUSED_EXPERTS:
+        _compute_logits(x, weight, bias, mask, logits, (stride, *weight.stride()))
+        x, weight, bias, store, width, stride = logits, None, None, None, experts, experts
+    if weight is None:
+        config = tuning.config("route_logits", False, experts, tokens)
+        rows, depth = min(config.rows, LOGITS_PER_STEP // columns), 0
+        strides: tuple[int, ...] = (stride,)
+    else:
+        config = tuning.config("route", tuning.needs_split(x.dtype, weight.dtype), experts, tokens)
+        rows, depth = config.rows, block_for(width, config.depth)
+        strides = (stride, *weight.stride())
+    return (x, weight, bias, mask, store), {
+        "WIDTH": width,
+        "EXPERTS": experts,
+        "STRIDES": strides,  # type: ignore[dict-item]
+        "TILE": config.rows,
+        "ROWS": rows,
+        "COLUMNS": columns,
+        "DEPTH": depth,
+        "num_warps": config.warps,
+        "num_stages": config.stages,
+    }
+
+
+def _compute_logits(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    logits: Tensor,
+    strides: tuple[int, ...],
+) -> None:
+    (tokens, experts), width = logits.shape, weight.shape[1]
+    config = tuning.config("logits", tuning.needs_split(x.dtype, weight.dtype), experts, tokens)
+    launch(
+        logits_kernel,
+        cdiv(tokens, config.rows) * cdiv(experts, config.columns),
+        (x, weight, bias, mask, logits),
+        (tokens,),
+        WIDTH=width,
+        EXPERTS=experts,
+        STRIDES=strides,
+        ROWS=config.rows,
+        COLUMNS=config.columns,
+        DEPTH=block_for(width, config.depth),
+        num_warps=config.warps,
+        num_stages=config.stages,
+    )
