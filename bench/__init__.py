@@ -1,0 +1,1 @@
+"""Benchmarks, the audit and the launch-table sweep. Run `python -m bench --help`."""

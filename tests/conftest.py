@@ -1,0 +1,74 @@
+"""One suite, three targets: the reference, the emulated kernels and, with `--gpu`, a GPU."""
+
+import contextlib
+import os
+
+import pytest
+import torch
+
+from tests.emulator import emulated_gpu
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the kernels on a GPU, compiled")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "kernels: does not apply to the reference")
+    config.addinivalue_line("markers", "gpu: needs a real GPU")
+    gpu = config.getoption("--gpu")
+    if gpu and not torch.cuda.is_available():
+        raise pytest.UsageError("--gpu needs a CUDA GPU, and torch sees none")
+    # Triton chooses when it is imported, so the GPU target needs a process of its own.
+    os.environ["TRITON_INTERPRET"] = "0" if gpu else "1"
+    torch.set_num_threads(1)
+
+
+def pytest_generate_tests(metafunc):
+    if "target" in metafunc.fixturenames:
+        targets = ["reference", "emulated"]
+        if metafunc.config.getoption("--gpu") or metafunc.definition.get_closest_marker("gpu"):
+            targets = ["gpu"]
+        elif metafunc.definition.get_closest_marker("kernels"):
+            targets = ["emulated"]
+        metafunc.parametrize("target", targets, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--gpu"):
+        items[:] = [item for item in items if "target" in item.fixturenames]
+        return
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs --gpu"))
+
+
+@contextlib.contextmanager
+def poisoned_allocations():
+    """Fills new tensors with NaN or the largest integer, so that an unwritten element shows."""
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def target(request):
+    """The name of the implementation under test."""
+    if request.param == "emulated":
+        with emulated_gpu(), poisoned_allocations():
+            yield request.param
+    else:
+        yield request.param
+
+
+@pytest.fixture
+def device(target):
+    """Where the target's tensors live."""
+    return torch.device("cuda" if target == "gpu" else "cpu")
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)

@@ -1,0 +1,126 @@
+"""Mends Triton's interpreter where it differs from a GPU, and watches its memory accesses."""
+
+import functools
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
+
+
+def _widen(handle):
+    if handle.dtype.scalar == tl.bfloat16:
+        return (handle.data.astype(np.uint32) << 16).view(np.float32)
+    return handle.data
+
+
+def _round_to_bf16(values):
+    rounded = torch.from_numpy(np.array(values, dtype=np.float32)).bfloat16()
+    return rounded.view(torch.uint16).numpy()
+
+
+class Accesses:
+    """One launch's loads and stores. Programs run in turn here, which would hide a race."""
+
+    current = None
+
+    def __init__(self, tensors):
+        self.spans = [self._span(t) for t in tensors if t.numel()]
+        self.loads, self.stores = [], []
+
+    @staticmethod
+    def _span(tensor):
+        last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return tensor.data_ptr(), tensor.data_ptr() + last * tensor.element_size()
+
+    def record(self, log, pointers, mask):
+        addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
+        if addresses.size:
+            low, high = int(addresses.min()), int(addresses.max())
+            assert any(a <= low and high <= b for a, b in self.spans), "access outside the tensors"
+            log.append((addresses, interpreter.interpreter_builder.grid_idx[0]))
+
+    def check_races(self):
+        if not self.stores:
+            return
+        written = np.concatenate([addresses for addresses, _ in self.stores])
+        writer = np.concatenate([np.full(a.size, program) for a, program in self.stores])
+        order = np.argsort(written, kind="stable")
+        written, writer = written[order], writer[order]
+        clash = (written[1:] == written[:-1]) & (writer[1:] != writer[:-1])
+        assert not clash.any(), "two programs write one address"
+        for addresses, program in self.loads:
+            at = np.searchsorted(written, addresses).clip(max=written.size - 1)
+            clash = (written[at] == addresses) & (writer[at] != program)
+            assert not clash.any(), "a program reads what another writes"
+
+
+@functools.cache
+def mend():
+    cast, load, store = (
+        InterpreterBuilder.cast_impl,
+        InterpreterBuilder.create_masked_load,
+        InterpreterBuilder.create_masked_store,
+    )
+    patch_tensor, patch_language = interpreter._patch_lang_tensor, interpreter._patch_lang
+
+    def cast_impl(self, source, to):
+        if to.scalar == tl.bfloat16:
+            return TensorHandle(_round_to_bf16(_widen(source)), tl.bfloat16)
+        if source.dtype.scalar == tl.bfloat16:
+            source = TensorHandle(_widen(source), tl.float32)
+        return cast(self, source, to)
+
+    def create_dot(self, a, b, total, *precision):
+        product = _widen(a).astype(np.float32) @ _widen(b).astype(np.float32)
+        return TensorHandle(product + total.data, total.dtype.scalar)
+
+    def create_masked_load(self, pointers, mask, *rest):
+        if Accesses.current:
+            Accesses.current.record(Accesses.current.loads, pointers, mask)
+        return load(self, pointers, mask, *rest)
+
+    def create_masked_store(self, pointers, value, mask, *rest):
+        if Accesses.current:
+            Accesses.current.record(Accesses.current.stores, pointers, mask)
+        return store(self, pointers, value, mask, *rest)
+
+    def patch_tensor_and_index(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    patched = set()
+
+    def patch_for_launch(function):
+        patched.clear()
+        return patch_language(function)
+
+    def call_device_function(self, *args, **kwargs):
+        # The interpreter patches the whole language anew on every call, which is most of its time.
+        if (key := "core" in self.fn.__globals__) not in patched:
+            patched.add(key)
+            patch_language(self.fn)
+        return self.rewrite()(*args, **kwargs)
+
+    tl.constexpr.__rmod__ = lambda self, other: tl.constexpr(other % self.value)
+    InterpreterBuilder.cast_impl = cast_impl
+    InterpreterBuilder.create_dot = create_dot
+    InterpreterBuilder.create_masked_load = create_masked_load
+    InterpreterBuilder.create_masked_store = create_masked_store
+    InterpretedFunction.__call__ = call_device_function
+    interpreter._patch_lang_tensor = patch_tensor_and_index
+    interpreter._patch_lang = patch_for_launch
+
+
+def run(kernel, programs, args, constants):
+    assert isinstance(kernel, InterpretedFunction), "set TRITON_INTERPRET=1 before importing Triton"
+    assert 0 < programs < 2**31
+    mend()
+    accesses = Accesses.current = Accesses(arg for arg in args if isinstance(arg, torch.Tensor))
+    try:
+        with np.errstate(all="ignore"):
+            kernel[(programs,)](*args, **constants)
+    finally:
+        Accesses.current = None
+    accesses.check_races()
