@@ -8,8 +8,9 @@ from unittest import mock
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 
-from bench.stand_in import GPUS, stand_in_gpu
+from bench.stand_in import EXTENSION_FUNCTIONS, GPUS, stand_in_gpu
 from switch_kernels import backend
 
 
@@ -30,8 +31,8 @@ class _Driver:
         self.arch, self.record = arch, record
         self.utils = SimpleNamespace(
             get_device_properties=lambda device: {"max_shared_mem": GPUS[device].shared_memory},
-            # No module to unload; the cubin stands in for the function handle.
-            load_binary=lambda name, cubin, shared, device: (None, cubin, 0, 0, 1024),
+            # The cubin stands in for the function's handle.
+            load_binary=lambda name, cubin, shared, device: (name, cubin, 0, 0, 1024),
         )
 
     def get_current_target(self) -> GPUTarget:
@@ -57,10 +58,12 @@ def offline_gpu(arch: int, record: Callable[[Launch], None]) -> Iterator[None]:
     if triton.knobs.runtime.interpret:
         raise RuntimeError("compiling needs a process without TRITON_INTERPRET=1")
 
+    CompiledKernel.__del__ = lambda self: None  # would ask the real driver to unload, at exit
+
     def recorder(name: str) -> Callable[..., None]:
         return lambda *args: record(Launch(name, args))
 
-    extension = SimpleNamespace(**{n: recorder(n) for n in ("gather", "combine", "combine_backward")})
+    extension = SimpleNamespace(**{n: recorder(n) for n in EXTENSION_FUNCTIONS})
     with (
         mock.patch.object(triton.runtime.driver, "_active", _Driver(arch, record)),
         stand_in_gpu(arch, extension, backend.compile_kernel),

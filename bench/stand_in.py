@@ -8,6 +8,8 @@ from unittest import mock
 from switch_kernels import backend
 from switch_kernels.backend import Limits
 
+EXTENSION_FUNCTIONS = ("gather", "combine", "combine_backward")
+
 GPUS = {
     80: Limits((8, 0), multiprocessors=108, shared_memory=166912),  # A100
     89: Limits((8, 9), multiprocessors=128, shared_memory=101376),  # RTX 4090
@@ -19,7 +21,7 @@ GPUS = {
 @contextlib.contextmanager
 def stand_in_gpu(arch: int, extension: Any, compile_kernel: Callable[..., Any]) -> Iterator[None]:
     """Inside, the package takes the CPU for this GPU, and calls the given parts."""
-    from switch_kernels.kernels import launch  # imports Triton, which then picks its mode
+    from switch_kernels.kernels import launch, replay  # Triton picks its mode on import
 
     no_guard = contextlib.nullcontext()
     with (
@@ -32,6 +34,7 @@ def stand_in_gpu(arch: int, extension: Any, compile_kernel: Callable[..., Any]) 
             stream=lambda device: 0,
             compile_kernel=compile_kernel,
         ),
-        mock.patch.object(launch, "_compiled", {}),
+        mock.patch.object(launch, "compiled_kernels", {}),
+        mock.patch.object(replay, "replays", {}),
     ):
         yield

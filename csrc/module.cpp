@@ -1,8 +1,6 @@
 // The Python module. Its callers, the ops, have checked every argument.
 #include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
 
-#include <optional>
 #include <tuple>
 
 #include "rows.h"
@@ -12,34 +10,37 @@ namespace sk = switch_kernels;
 namespace {
 
 using Address = uintptr_t;
-using RowsTuple = std::tuple<Address, int, int64_t, int64_t>;  // the fields of Rows
+using Layout = std::tuple<int, int64_t, int64_t>;  // the dtype, count and stride of Rows
 
 template <class T>
 T* at(Address address) {
   return reinterpret_cast<T*>(address);
 }
 
-sk::Rows rows(const RowsTuple& fields) {
-  const auto& [data, dtype, count, stride] = fields;
+sk::Rows rows(Address data, const Layout& layout) {
+  const auto& [dtype, count, stride] = layout;
   return {at<void>(data), static_cast<sk::Dtype>(dtype), count, stride};
 }
 
-void gather(RowsTuple out, RowsTuple source, Address index, int64_t width, Address stream) {
-  sk::gather(rows(out), rows(source), at<int32_t>(index), width, at<void>(stream));
+void gather(Address out, Address source, Address index, Layout out_layout, Layout source_layout,
+            int64_t width, Address stream) {
+  sk::gather(rows(out, out_layout), rows(source, source_layout), at<int32_t>(index), width,
+             at<void>(stream));
 }
 
-void combine(RowsTuple out, RowsTuple source, Address slot, Address gate,
-             std::optional<RowsTuple> residual, int64_t width, Address stream) {
-  const sk::Rows added = residual ? rows(*residual) : sk::Rows{};
-  sk::combine(rows(out), rows(source), at<int32_t>(slot), at<float>(gate),
-              residual ? &added : nullptr, width, at<void>(stream));
+void combine(Address out, Address source, Address residual, Address slot, Address gate,
+             Layout out_layout, Layout source_layout, Layout residual_layout, int64_t width,
+             Address stream) {
+  sk::combine(rows(out, out_layout), rows(source, source_layout), rows(residual, residual_layout),
+              at<int32_t>(slot), at<float>(gate), width, at<void>(stream));
 }
 
-void combine_backward(RowsTuple grad_source, Address grad_gate, RowsTuple grad, RowsTuple source,
-                      Address gate, Address slot, Address token, int64_t width, Address stream) {
-  sk::combine_backward(rows(grad_source), at<float>(grad_gate), rows(grad), rows(source),
-                       at<float>(gate), at<int32_t>(slot), at<int32_t>(token), width,
-                       at<void>(stream));
+void combine_backward(Address grad_source, Address grad, Address source, Address grad_gate,
+                      Address gate, Address slot, Address token, Layout grad_source_layout,
+                      Layout grad_layout, Layout source_layout, int64_t width, Address stream) {
+  sk::combine_backward(rows(grad_source, grad_source_layout), at<float>(grad_gate),
+                       rows(grad, grad_layout), rows(source, source_layout), at<float>(gate),
+                       at<int32_t>(slot), at<int32_t>(token), width, at<void>(stream));
 }
 
 }  // namespace

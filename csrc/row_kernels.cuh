@@ -88,7 +88,9 @@ __global__ void __launch_bounds__(kThreads)
     for (int u = 0; u < kInFlight; ++u) {
       const int64_t at = first + u * blockDim.x;
       if (at < packs && found) values[u] = Pack<Source, V>::load(source_row, at);
-      if (at < packs && mode == Mode::scale_add) added[u] = Pack<Residual, V>::load(residual[row], at);
+      if (at < packs && mode == Mode::scale_add) {
+        added[u] = Pack<Residual, V>::load(residual[row], at);
+      }
     }
 #pragma unroll
     for (int u = 0; u < kInFlight; ++u) {

@@ -99,17 +99,17 @@ void gather(Rows out, Rows source, const int32_t* index, int64_t width, void* st
   });
 }
 
-void combine(Rows out, Rows source, const int32_t* slot, const float* gate, const Rows* residual,
+void combine(Rows out, Rows source, Rows residual, const int32_t* slot, const float* gate,
              int64_t width, void* stream) {
   with_type(source.dtype, [&](auto from) {
     using Source = decltype(from);
-    if (residual == nullptr) {
+    if (residual.data == nullptr) {
       return launch_gather<Mode::scale, Source, Source>(out, source, slot, gate, {}, width, stream);
     }
-    with_type(residual->dtype, [&](auto added) {
+    with_type(residual.dtype, [&](auto added) {
       using Residual = decltype(added);
       using Out = std::conditional_t<std::is_same_v<Source, Residual>, Source, float>;
-      launch_gather<Mode::scale_add, Out, Source, Residual>(out, source, slot, gate, *residual,
+      launch_gather<Mode::scale_add, Out, Source, Residual>(out, source, slot, gate, residual,
                                                             width, stream);
     });
   });

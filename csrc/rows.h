@@ -19,8 +19,8 @@ struct Rows {
 // out[r] = source[index[r]], or zeros where the index names no row.
 void gather(Rows out, Rows source, const int32_t* index, int64_t width, void* stream);
 
-// out[t] = gate[t] * source[slot[t]] + residual[t]. The residual may be null.
-void combine(Rows out, Rows source, const int32_t* slot, const float* gate, const Rows* residual,
+// out[t] = gate[t] * source[slot[t]] + residual[t]. The residual's data may be null.
+void combine(Rows out, Rows source, Rows residual, const int32_t* slot, const float* gate,
              int64_t width, void* stream);
 
 // For each row r with a token t: grad_source[r] = gate[t] * grad[t], and

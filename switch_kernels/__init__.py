@@ -8,28 +8,33 @@ from switch_kernels.functional import (
     combine,
     dispatch,
     grouped_linear,
+    implementation,
     route,
     route_and_dispatch,
     route_logits,
 )
 from switch_kernels.layer import SwitchLayer, SwitchOutput
 from switch_kernels.options import expert_capacity
+from switch_kernels.report import RoutingReport, routing_report
 from switch_kernels.routing import Routing
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Routing",
+    "RoutingReport",
     "SwitchLayer",
     "SwitchOutput",
     "combine",
     "dispatch",
     "expert_capacity",
     "grouped_linear",
+    "implementation",
     "reference",
     "route",
     "route_and_dispatch",
     "route_logits",
+    "routing_report",
 ]
 
 

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-
-Launch = Callable[[int, int, Sequence[Any]], None]
+# One launch, given its tensors and a stream.
+Step = Callable[[Sequence[Any], int], None]
+# A compiled Triton kernel, which makes a step from a program count and the int32 sizes.
+Compiled = Callable[[int, tuple[int, ...]], Step]
 
 _NO_GUARD = contextlib.nullcontext()
 
@@ -66,8 +68,8 @@ def stream(device: torch.device) -> int:
 
 def compile_kernel(
     kernel: Any, args: Sequence[Any], constants: dict[str, Any], device: torch.device
-) -> Launch:
-    """Compiles a Triton kernel for arguments like these, and returns what launches it.
+) -> Compiled:
+    """Compiles a Triton kernel for arguments like these.
 
     A GPU with less shared memory gets fewer pipeline stages, which leaves the order of every
     sum as it is.
@@ -77,4 +79,9 @@ def compile_kernel(
         if compiled.metadata.shared <= limits(device).shared_memory:
             break
     trailing = [constants[name] for name in kernel.arg_names[len(args) :]]
-    return lambda programs, stream, args: compiled[programs, 1, 1](*args, *trailing, stream=stream)
+
+    def make_step(programs: int, sizes: tuple[int, ...]) -> Step:
+        launch, rest = compiled[programs, 1, 1], (*sizes, *trailing)
+        return lambda tensors, stream: launch(*tensors, *rest, stream=stream)
+
+    return make_step

@@ -1,6 +1,5 @@
 """The built-in feed-forward experts."""
 
-import math
 from collections.abc import Callable
 from typing import Literal
 
@@ -10,6 +9,7 @@ from torch.nn import functional as F
 
 from switch_kernels import checks
 from switch_kernels.functional import grouped_linear
+from switch_kernels.initialisation import init_weight
 
 Activation = Literal["relu", "gelu", "swiglu"]
 
@@ -24,16 +24,6 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "swiglu": _swiglu,
 }
-
-
-@torch.no_grad()
-def init_weight(weight: Tensor) -> None:
-    """The Switch paper's initialisation: a normal of variance 0.1 / fan-in, cut at two sigma."""
-    std = math.sqrt(0.1 / weight.shape[-1])
-    # Drawn in at least fp32, one matrix at a time: 16-bit draws are too coarse for the tails.
-    for matrix in weight.view(-1, *weight.shape[-2:]):
-        draw = torch.empty_like(matrix, dtype=torch.promote_types(matrix.dtype, torch.float32))
-        matrix.copy_(nn.init.trunc_normal_(draw, std=std, a=-2 * std, b=2 * std))
 
 
 class Experts(nn.Module):

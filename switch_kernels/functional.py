@@ -1,5 +1,7 @@
 """The public functions. They check their arguments and choose the kernels or the reference."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
@@ -115,6 +117,7 @@ def grouped_linear(rows: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     """
     checks.rows("rows", rows, checks.FLOATS)
     checks.tensor("weight", weight, checks.FLOATS, device=rows.device)
+    checks.tensor("offsets", offsets, checks.INDEX)
     dtype = options.compute_dtype(rows)
     if options.compute_dtype(weight) != dtype:
         raise TypeError(
@@ -125,6 +128,11 @@ def grouped_linear(rows: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     if torch.is_grad_enabled() and weight.requires_grad:
         weight = weight.to(dtype)
     return autograd.GroupedLinear.apply(rows.to(dtype), weight, offsets)
+
+
+def implementation(device: torch.device | str) -> Literal["kernels", "reference"]:
+    """Which code runs for bf16, fp16 and fp32 tensors on this device."""
+    return "kernels" if backend.runs_kernels(torch.device(device)) else "reference"
 
 
 def _use_kernels(first: Tensor, second: Tensor | None = None, third: Tensor | None = None) -> bool:

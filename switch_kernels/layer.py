@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from switch_kernels import checks
-from switch_kernels.experts import Activation, Experts, init_weight
+from switch_kernels.experts import Activation, Experts
 from switch_kernels.functional import combine, dispatch, route, route_and_dispatch
+from switch_kernels.initialisation import init_weight
 from switch_kernels.routing import Priority, Routing
 
 
@@ -46,10 +47,16 @@ class Router(nn.Module):
         return f"d_model={d_model}, num_experts={experts}, bias={self.bias is not None}"
 
 
-def jittered(x: Tensor, jitter: float) -> Tensor:
-    """x times noise from U(1 - jitter, 1 + jitter), in at least fp32 so that the noise shows."""
+def dispatch_with_jitter(
+    x: Tensor, weight: Tensor, bias: Tensor | None, jitter: float, **options: Any
+) -> tuple[Tensor, Routing]:
+    """`route_and_dispatch`, with the router's input times U(1 - jitter, 1 + jitter)."""
+    if not jitter:
+        return route_and_dispatch(x, weight, bias, **options)
+    # In bf16, a jitter of 0.01 would leave four distinct factors.
     noise = torch.empty_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
-    return x * noise.uniform_(1 - jitter, 1 + jitter)
+    routing = route(x * noise.uniform_(1 - jitter, 1 + jitter), weight, bias, **options)
+    return dispatch(x, routing), routing
 
 
 class SwitchLayer(nn.Module):
@@ -151,7 +158,11 @@ class SwitchLayer(nn.Module):
         """Routes `[..., d_model]` tokens. `mask` is true for real ones; `residual` is added."""
         checks.rows("x", x, checks.FLOATS)
         checks.width("x", x, self.d_model)
-        rows, routing = self._dispatch(x, mask=mask, layout="packed", **self._capacity_options())
+        return self._switch(x, mask, residual)
+
+    def _switch(self, x: Tensor, mask: Tensor | None, residual: Tensor | None) -> SwitchOutput:
+        options = {"mask": mask, "layout": "packed", **self._capacity_options()}
+        rows, routing = self._dispatch(x, self.router.weight, self.router.bias, **options)
         output = combine(self.experts(rows, routing.offsets), routing, residual)
         return SwitchOutput(output, self._loss(routing.aux_loss, routing.z_loss), routing)
 
@@ -167,12 +178,11 @@ class SwitchLayer(nn.Module):
             "priority": self.priority,
         }
 
-    def _dispatch(self, x: Tensor, **options: Any) -> tuple[Tensor, Routing]:
-        weight, bias = self.router.weight, self.router.bias
-        if self.training and self.jitter:
-            routing = route(jittered(x, self.jitter), weight, bias, **options)
-            return dispatch(x, routing), routing
-        return route_and_dispatch(x, weight, bias, **options)
+    def _dispatch(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, **options: Any
+    ) -> tuple[Tensor, Routing]:
+        jitter = self.jitter if self.training else 0.0
+        return dispatch_with_jitter(x, weight, bias, jitter, **options)
 
     def _loss(self, aux_loss: Tensor, z_loss: Tensor) -> Tensor:
         loss = self.aux_loss_weight * aux_loss

@@ -47,11 +47,8 @@ def _define_kernel(schema: str, new_outputs: Callable[..., Any]) -> Any:
         device = args[0].device
         if not backend.runs_kernels(device):
             raise ValueError(f"switch_kernels::{name} takes CUDA tensors, got one on {device}")
-        launch = getattr(_kernels(), name)
-        out = new_outputs(*args)
-        with backend.device_guard(device):
-            launch(out, *args)
-        return out
+        kernels = _kernels()
+        return kernels.run(new_outputs, getattr(kernels, name), args)
 
     return _define(schema, new_outputs, real)
 
@@ -64,8 +61,9 @@ def _define_grouped(schema: str, check: Callable[..., tuple[int, ...]]) -> Any:
         check(first, second, offsets)
         if not backend.runs_kernels(first.device) or reference.has_float64(first, second):
             return getattr(reference, name)(first, second, offsets)
+        kernels = _kernels()
         with backend.device_guard(first.device):
-            return getattr(_kernels(), name)(first, second, offsets)
+            return getattr(kernels, name)(kernels.Launcher(first.device), first, second, offsets)
 
     return _define(schema, lambda *args: args[0].new_empty(check(*args)), real)
 

@@ -125,13 +125,18 @@ def follow_plan(logits: Tensor, plan: Plan) -> Routing:
     expert = torch.where(real, choice, -1)
     slot, token, counts, kept, offsets = _assign_slots(expert, gate.detach(), experts, plan)
 
-    real_tokens = counts.sum().clamp(min=1).to(logits.dtype)
     prob_sum = probs.sum(0)
-    aux_loss = experts * ((counts / real_tokens) * (prob_sum / real_tokens)).sum()
-    z_loss = torch.where(real, logits.logsumexp(-1), 0).square().sum() / real_tokens
+    z_loss = torch.where(real, logits.logsumexp(-1), 0).square().sum() / counts.sum().clamp(min=1)
+    per_token = (expert.int(), gate, slot, token, logits)
     return plan.routing(
-        expert.int(), gate, slot, token, logits, counts, kept, offsets, prob_sum, aux_loss, z_loss
+        *per_token, counts, kept, offsets, prob_sum, aux_loss(counts, prob_sum), z_loss
     )
+
+
+def aux_loss(counts: Tensor, prob_sum: Tensor) -> Tensor:
+    """N times the sum, over experts, of the share of tokens times the mean probability."""
+    real = counts.sum().clamp(min=1).to(prob_sum.dtype)
+    return counts.shape[0] * ((counts / real) * (prob_sum / real)).sum()
 
 
 def _assign_slots(expert: Tensor, gate: Tensor, experts: int, plan: Plan) -> list[Tensor]:
@@ -158,7 +163,9 @@ def _assign_slots(expert: Tensor, gate: Tensor, experts: int, plan: Plan) -> lis
     token = token.scatter(0, torch.where(has_slot, slot, rows), position)[:rows]
     if plan.layout == "padded":
         token = token.view(experts, groups * capacity)
-    counts, kept, sizes = (v[:queues].view(experts, groups).sum(1) for v in (length, admitted, size))
+    counts, kept, sizes = (
+        v[:queues].view(experts, groups).sum(1) for v in (length, admitted, size)
+    )
     return [v.int() for v in (slot, token, counts, kept, sizes.cumsum(0))]
 
 

@@ -1,4 +1,4 @@
-"""The expected values, in float64 on the CPU, with explicit queues. Shares no code with the package."""
+"""Expected values in float64, from explicit queues. Shares no code with the package."""
 
 import math
 from fractions import Fraction

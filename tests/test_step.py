@@ -5,7 +5,17 @@ import torch
 
 import switch_kernels as sk
 from tests import oracle
-from tests.steps import BF16, DTYPES, FP32, PAIRS, VALUES, assert_routing, check_step, name_of, router_inputs
+from tests.steps import (
+    BF16,
+    DTYPES,
+    FP32,
+    PAIRS,
+    VALUES,
+    assert_routing,
+    check_step,
+    name_of,
+    router_inputs,
+)
 
 
 @pytest.mark.parametrize("experts", [5, 130])
@@ -107,7 +117,9 @@ def offset_by_one(tensor):
 
 
 def rows_apart(tensor):
-    return torch.cat([tensor, tensor, tensor], -1)[..., : tensor.shape[-1]] if tensor.ndim else tensor
+    return (
+        torch.cat([tensor, tensor, tensor], -1)[..., : tensor.shape[-1]] if tensor.ndim else tensor
+    )
 
 
 def rows_one_apart(tensor):

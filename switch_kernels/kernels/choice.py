@@ -70,7 +70,9 @@ def logits_kernel(
 
 
 @triton.jit
-def _argmax(logits: tl.tensor, top: tl.tensor, experts: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
+def _argmax(
+    logits: tl.tensor, top: tl.tensor, experts: tl.tensor, EXPERTS: tl.constexpr
+) -> tl.tensor:
     """As `torch.argmax`: the first NaN, or else the first largest logit. Always in range."""
     block: tl.constexpr = experts.shape[0]
     order = tl.where(logits == top[:, None], experts[None, :], block)
@@ -110,7 +112,7 @@ def choose_kernel(
     count = tl.zeros((COLUMNS,), tl.int32)
     prob_sum = tl.zeros((COLUMNS,), tl.float32)
     z_sum = tl.zeros((ROWS,), tl.float32)
-    for start in range(0, TILE, ROWS):
+    for start in tl.range(0, TILE, ROWS, num_stages=3 if TILE > ROWS else 1):
         token = tile * TILE + start + tl.arange(0, ROWS)
         real = _is_real(mask, token, tokens)
         if weight is None:

@@ -6,9 +6,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional as F
 
-from switch_kernels import backend
 from switch_kernels.kernels import tuning
-from switch_kernels.kernels.launch import block_for, cdiv, kernel, launch
+from switch_kernels.kernels.launch import Launcher, block_for, cdiv, kernel
 from switch_kernels.kernels.outer import outer
 from switch_kernels.kernels.strides import as_rows
 from switch_kernels.kernels.tiles import row_span, rows_times_weight, store_tile
@@ -89,10 +88,12 @@ def _suits_torch(matrix: Tensor) -> bool:
     )
 
 
-def _torch_serves(a: Tensor, b: Tensor, experts: int, capabilities: tuple[int, ...]) -> bool:
+def _torch_serves(
+    launcher: Launcher, a: Tensor, b: Tensor, experts: int, capabilities: tuple[int, ...]
+) -> bool:
     """Whether `grouped_mm` has a fast kernel. Otherwise it reads the offsets on the host."""
     return (
-        backend.limits(a.device).capability[0] in capabilities
+        launcher.limits.capability[0] in capabilities
         and experts < 1024
         and not torch.is_anomaly_enabled()  # which would report NaN in the unwritten unused rows
         and _suits_torch(a)
@@ -100,13 +101,13 @@ def _torch_serves(a: Tensor, b: Tensor, experts: int, capabilities: tuple[int, .
     )
 
 
-def grouped_matmul(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
+def grouped_matmul(launcher: Launcher, x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     """`x @ weight[i].T` over each expert's rows, with the weight rounded to a 16-bit x's dtype."""
     (length, inputs), (experts, outputs, _) = x.shape, weight.shape
     offsets, per_expert = offsets.contiguous(), length // experts
     if per_expert >= _ROWS_WORTH_A_CAST:
         weight = weight.to(x.dtype)
-    if x.stride(1) == 1 and _torch_serves(x, weight.mT, experts, (9, 10)):
+    if x.stride(1) == 1 and _torch_serves(launcher, x, weight.mT, experts, (9, 10)):
         return F.grouped_mm(x, weight.mT, offs=offsets)
 
     out = x.new_empty(length, outputs)
@@ -114,7 +115,7 @@ def grouped_matmul(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     split = tuning.needs_split(x.dtype, weight.dtype)
     config = tuning.config("grouped_matmul", split, experts, per_expert)
     columns = block_for(outputs, config.columns)
-    launch(
+    launcher.triton(
         grouped_matmul_kernel,
         (length // config.rows + experts + 1) * cdiv(outputs, columns),
         (x, weight, offsets, out),
@@ -133,15 +134,15 @@ def grouped_matmul(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     return out
 
 
-def grouped_outer(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
+def grouped_outer(launcher: Launcher, left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
     """`left.T @ right` over each expert's rows, stacked. An idle expert gets zeros."""
     experts, offsets = offsets.shape[0], offsets.contiguous()
     row_major = left.stride(1) == right.stride(1) == 1
     # On Blackwell, grouped_mm has been reported to leave an idle expert's result non-zero.
-    if row_major and _torch_serves(left, right, experts, (9,)):
+    if row_major and _torch_serves(launcher, left, right, experts, (9,)):
         return F.grouped_mm(left.T, right, offs=offsets)
     out = left.new_empty(experts, left.shape[1], right.shape[1])
     split = tuning.needs_split(left.dtype, right.dtype)
     config = tuning.config("grouped_outer", split, experts, left.shape[0] // experts)
-    outer(out, left, right, config, offsets)
+    outer(launcher, out, left, right, config, offsets)
     return out

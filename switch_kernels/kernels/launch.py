@@ -1,20 +1,24 @@
-"""Launches Triton kernels with little host time.
+"""Launches kernels, and notes each launch so that `replay.py` can repeat it.
 
-`kernel[grid](...)` binds and specializes every argument on each call. The kernels here all take
-tensors, then int32 sizes that are never specialized, then constants, so a short key finds the
-compiled kernel.
+`kernel[grid](...)` binds and specializes every argument on each call. The Triton kernels here all
+take tensors, then int32 sizes that are never specialized, then constants, so a short key finds
+the compiled kernel.
 """
 
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from switch_kernels import backend
+from switch_kernels.backend import Step
 
-_compiled: dict[tuple[Any, ...], backend.Launch] = {}
+Tensors = tuple[Tensor | None, ...]
+
+compiled_kernels: dict[tuple[Any, ...], backend.Compiled] = {}
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -23,24 +27,51 @@ def kernel(function: Callable[..., None]) -> Any:
     return triton.jit(function, do_not_specialize=sizes)
 
 
-def launch(
-    function: Any,
-    programs: int,
-    tensors: tuple[Tensor | None, ...],
-    sizes: tuple[int, ...],
-    **constants: Any,
-) -> None:
-    """Runs a one-dimensional grid on the current stream of the first tensor's device."""
-    if programs == 0:
-        return
-    device = tensors[0].device  # type: ignore[union-attr]
-    kinds = [None if t is None else (t.dtype, t.data_ptr() % 16 == 0) for t in tensors]
-    key = (id(function), device, *kinds, *constants.values())
-    args = tensors + sizes
-    run = _compiled.get(key)
-    if run is None:
-        run = _compiled[key] = backend.compile_kernel(function, args, constants, device)
-    run(programs, backend.stream(device), args)
+class Launcher:
+    """The launches of one op, on its device's current stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.limits = backend.limits(device)
+        self.steps: list[tuple[Step, Tensors]] = []
+        self.scratches: list[Tensor] = []
+
+    def scratch(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Uninitialised memory that passes results from one launch to the next."""
+        self.scratches.append(torch.empty(shape, dtype=dtype, device=self.device))
+        return self.scratches[-1]
+
+    def triton(
+        self,
+        function: Any,
+        programs: int,
+        tensors: Tensors,
+        sizes: tuple[int, ...],
+        **constants: Any,
+    ) -> None:
+        """Runs a Triton kernel on a one-dimensional grid."""
+        if programs == 0:
+            return
+        kinds = [None if t is None else (t.dtype, t.data_ptr() % 16 == 0) for t in tensors]
+        key = (id(function), self.device, *kinds, *constants.values())
+        compiled = compiled_kernels.get(key)
+        if compiled is None:
+            compiled = backend.compile_kernel(function, tensors + sizes, constants, self.device)
+            compiled_kernels[key] = compiled
+        self._run(compiled(programs, sizes), tensors)
+
+    def extension(self, name: str, tensors: Tensors, *sizes: Any) -> None:
+        """Runs a function of the extension, which takes addresses, sizes and a stream."""
+        function = getattr(backend.extension(), name)
+
+        def step(tensors: Any, stream: int) -> None:
+            function(*[0 if t is None else t.data_ptr() for t in tensors], *sizes, stream)
+
+        self._run(step, tensors)
+
+    def _run(self, step: Step, tensors: Tensors) -> None:
+        step(tensors, backend.stream(self.device))
+        self.steps.append((step, tensors))
 
 
 def cdiv(size: int, block: int) -> int:

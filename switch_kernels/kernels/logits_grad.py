@@ -101,7 +101,9 @@ def logits_grad_kernel(
         zeros = tl.zeros((ROWS, COLUMNS), tl.float32)
         for block in tl.range(part, (WIDTH + COLUMNS - 1) // COLUMNS, parts, num_stages=STAGES):
             columns = block * COLUMNS + tl.arange(0, COLUMNS)
-            w = load_tile(weight, experts, experts < EXPERTS, columns, WIDTH, STRIDES[1], STRIDES[2])
+            w = load_tile(
+                weight, experts, experts < EXPERTS, columns, WIDTH, STRIDES[1], STRIDES[2]
+            )
             high, low = accumulate(grad, narrowed(w, grad), zeros, zeros)
             result = total(high, low)
             if grad_buffer is not None:

@@ -4,9 +4,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from switch_kernels import backend
 from switch_kernels.kernels import tuning
-from switch_kernels.kernels.launch import block_for, cdiv, kernel, launch
+from switch_kernels.kernels.launch import Launcher, block_for, cdiv, kernel
 from switch_kernels.kernels.strides import as_rows
 from switch_kernels.kernels.tiles import accumulate, load_tile, row_span, store_tile, total
 
@@ -43,7 +42,9 @@ def outer_kernel(
     else:
         first, size = row_span(offsets, run, length, True)
 
-    high = tl.zeros((ROWS, COLUMNS), tl.float32)
+    # Hopper's asynchronous products need 64 rows, so a flatter tile is computed transposed.
+    flip: tl.constexpr = ROWS < 64
+    high = tl.zeros((COLUMNS, ROWS) if flip else (ROWS, COLUMNS), tl.float32)
     low = tl.zeros_like(high)
     for step in range(size // DEPTH + (size % DEPTH > 0)):
         place = step * DEPTH + tl.arange(0, DEPTH)
@@ -52,9 +53,13 @@ def outer_kernel(
         if expert is not None:
             ok = tl.load(expert + rows, mask=ok, other=-1) >= 0
         b = load_tile(right, rows, ok, rights, WIDTH, STRIDES[1])
-        high, low = accumulate(a.T, b, high, low)
+        if flip:
+            high, low = accumulate(b.T, a, high, low)
+        else:
+            high, low = accumulate(a.T, b, high, low)
+    result = total(high, low)
     out += run.to(tl.int64) * HEIGHT * WIDTH
-    store_tile(out, lefts, lefts < HEIGHT, rights, WIDTH, total(high, low))
+    store_tile(out, lefts, lefts < HEIGHT, rights, WIDTH, result.T if flip else result)
 
 
 @kernel
@@ -82,6 +87,7 @@ def _tiling(config: tuning.Config, height: int, width: int) -> tuple[int, int, i
 
 
 def outer(
+    launcher: Launcher,
     out: Tensor,
     left: Tensor,
     right: Tensor,
@@ -95,7 +101,7 @@ def outer(
     left, length, left_stride = as_rows(left)
     right, _, right_stride = as_rows(right)
     rows, columns, tiles = _tiling(config, height, width)
-    launch(
+    launcher.triton(
         outer_kernel,
         runs * tiles,
         (left, right, offsets, expert, out),
@@ -107,26 +113,29 @@ def outer(
         COLUMNS=columns,
         DEPTH=config.depth,
         num_warps=config.warps,
-        num_stages=config.stages,
+        # Rows that wait for `expert` get only half of the pipeline's stages.
+        num_stages=config.stages if expert is None else 2 * config.stages - 1,
     )
 
 
-def router_weight_grad(out: Tensor, grad_logits: Tensor, x: Tensor, expert: Tensor | None) -> None:
+def router_weight_grad(
+    launcher: Launcher, out: Tensor, grad_logits: Tensor, x: Tensor, expert: Tensor | None
+) -> None:
     """`out = grad_logits.T @ x`, in as many runs of tokens as fill the GPU."""
     (tokens, experts), width = grad_logits.shape, out.shape[1]
     split = tuning.needs_split(grad_logits.dtype, x.dtype)
     config = tuning.config("weight_grad", split, experts, tokens)
-    multiprocessors = backend.limits(x.device).multiprocessors
+    multiprocessors = launcher.limits.multiprocessors
     wanted = max(1, config.waves * multiprocessors // _tiling(config, experts, width)[2])
     # A run of 4 N tokens is twice the bytes of its fp32 partial; shorter ones would not pay.
     run_length = cdiv(max(cdiv(tokens, wanted), 4 * experts), config.depth) * config.depth
     runs = cdiv(tokens, run_length)
-    partials = out.new_empty(runs, experts, width, dtype=torch.float32)
-    outer(partials, grad_logits, x, config, None, expert, min(run_length, tokens))
+    partials = launcher.scratch((runs, experts, width), torch.float32)
+    outer(launcher, partials, grad_logits, x, config, None, expert, min(run_length, tokens))
     # A small matrix has many runs and needs narrow programs; a large one has few.
     size = experts * width
     columns = 32 if size <= 1 << 14 else 128 if size <= 1 << 18 else 1024
-    launch(
+    launcher.triton(
         sum_runs_kernel,
         cdiv(size, columns),
         (partials, out),

@@ -1,11 +1,14 @@
 """Launches the router's forward pass: choose, scan and assign."""
 
+from typing import Any
+
+import torch
 import triton.language as tl
 from torch import Tensor
 
 from switch_kernels.kernels import tuning
 from switch_kernels.kernels.choice import choose_kernel, logits_kernel
-from switch_kernels.kernels.launch import block_for, cdiv, kernel, launch
+from switch_kernels.kernels.launch import Launcher, block_for, cdiv, kernel
 from switch_kernels.kernels.slots import FILL_ROWS, assign_kernel, count_kernel, scan_kernel
 from switch_kernels.kernels.strides import as_rows, dense
 
@@ -63,6 +66,7 @@ def route_one_tile_kernel(
 
 
 def route(
+    launcher: Launcher,
     out: tuple[Tensor, ...],
     x: Tensor,
     weight: Tensor | None,
@@ -79,30 +83,30 @@ def route(
     if groups == 0 or (packed and not by_gate and capacity * groups >= tokens):
         groups = 1  # nothing is dropped, so groups would change no slot
         capacity = max(capacity, tokens)
-    choose_args, constants = _choice(x, weight, dense(bias), dense(mask), logits)
+    choose_args, constants = _choice(launcher, x, weight, dense(bias), dense(mask), logits)
     tile, columns = constants["TILE"], constants["COLUMNS"]
     group_size = tokens // groups
     group_tiles, sum_tiles = cdiv(group_size, tile), cdiv(tokens, tile)
     tiles = groups * group_tiles
-    tallies = expert.new_empty(experts * (2 * tiles + groups))
-    sums = gate.new_empty((experts + 1) * sum_tiles)
+    tallies = launcher.scratch((experts, 2 * tiles + groups), torch.int32)
+    sums = launcher.scratch((experts + 1, sum_tiles), torch.float32)
     totals = (tallies, sums, counts, kept, prob_sum)
     results = (slot, token, offsets, aux_loss, z_loss)
 
     if tiles == 1 and not by_gate and experts <= MAX_FUSED_EXPERTS and buffer_rows <= _FILL_ROWS:
         tensors = (*choose_args, expert, gate, *totals, *results)
         sizes = (tokens, capacity, buffer_rows)
-        launch(route_one_tile_kernel, 1, tensors, sizes, **constants, PACKED=packed)
+        launcher.triton(route_one_tile_kernel, 1, tensors, sizes, **constants, PACKED=packed)
         return
 
     recount = by_gate or (groups > 1 and group_size % tile != 0)
     tensors = (*choose_args, expert, gate, None if recount else tallies, sums)
-    launch(choose_kernel, sum_tiles, tensors, (tokens, groups), **constants)
+    launcher.triton(choose_kernel, sum_tiles, tensors, (tokens, groups), **constants)
     order = None
     if by_gate:
         order = gate.view(groups, group_size).argsort(dim=1, descending=True, stable=True)
     if recount:
-        launch(
+        launcher.triton(
             count_kernel,
             tiles,
             (expert, order, tallies),
@@ -113,7 +117,7 @@ def route(
         )
     # A program per expert while that leaves at most one wave, with few, long steps for each.
     rows = max(1, columns // 256)
-    launch(
+    launcher.triton(
         scan_kernel,
         cdiv(experts, rows),
         totals,
@@ -122,7 +126,7 @@ def route(
         ROWS=rows,
         DEPTH=1024 // rows,
     )
-    launch(
+    launcher.triton(
         assign_kernel,
         1 + tiles + cdiv(buffer_rows, _FILL_ROWS),
         (expert, order, *totals, *results),
@@ -132,19 +136,25 @@ def route(
         TILE=tile,
         COLUMNS=columns,
         ALONE=False,
+        num_warps=8 if tile > 64 else 4,
     )
 
 
 def _choice(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, mask: Tensor | None, logits: Tensor
-) -> tuple[tuple[Tensor | None, ...], dict[str, int]]:
+    launcher: Launcher,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    logits: Tensor,
+) -> tuple[tuple[Tensor | None, ...], dict[str, Any]]:
     """`choose_kernel`'s first tensors and its constants. Computes the logits if it cannot."""
     (tokens, experts), width = logits.shape, x.shape[-1]
     x, _, stride = as_rows(x)
     columns = block_for(experts)
     store: Tensor | None = logits
     if weight is not None and experts > MAX_FUSED_EXPERTS:
-        _compute_logits(x, weight, bias, mask, logits, (stride, *weight.stride()))
+        _compute_logits(launcher, x, weight, bias, mask, logits, (stride, *weight.stride()))
         x, weight, bias, store, width, stride = logits, None, None, None, experts, experts
     if weight is None:
         config = tuning.config("route_logits", False, experts, tokens)
@@ -157,7 +167,7 @@ def _choice(
     return (x, weight, bias, mask, store), {
         "WIDTH": width,
         "EXPERTS": experts,
-        "STRIDES": strides,  # type: ignore[dict-item]
+        "STRIDES": strides,
         "TILE": config.rows,
         "ROWS": rows,
         "COLUMNS": columns,
@@ -168,6 +178,7 @@ def _choice(
 
 
 def _compute_logits(
+    launcher: Launcher,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -177,7 +188,7 @@ def _compute_logits(
 ) -> None:
     (tokens, experts), width = logits.shape, weight.shape[1]
     config = tuning.config("logits", tuning.needs_split(x.dtype, weight.dtype), experts, tokens)
-    launch(
+    launcher.triton(
         logits_kernel,
         cdiv(tokens, config.rows) * cdiv(experts, config.columns),
         (x, weight, bias, mask, logits),

@@ -5,21 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from switch_kernels import backend
 from switch_kernels.kernels import tuning
-from switch_kernels.kernels.launch import block_for, cdiv, launch
+from switch_kernels.kernels.launch import Launcher, block_for, cdiv
 from switch_kernels.kernels.logits_grad import input_grad_kernel, logits_grad_kernel
 from switch_kernels.kernels.outer import router_weight_grad
 from switch_kernels.kernels.router import LOGITS_PER_STEP, MAX_FUSED_EXPERTS
 from switch_kernels.kernels.strides import as_rows, dense
 
 
-def logits_backward(out: Tensor, *args: Any) -> None:
+def logits_backward(launcher: Launcher, out: Tensor, *args: Any) -> None:
     """Fills the logits' gradient, from the first eight tensors of `logits_grad_kernel`."""
     tokens, experts = out.shape
     depth = block_for(experts)
     rows = min(32, LOGITS_PER_STEP // depth)
-    launch(
+    launcher.triton(
         logits_grad_kernel,
         cdiv(tokens, rows),
         (*map(dense, args[:8]), out, None, None, None, None),
@@ -36,6 +35,7 @@ def logits_backward(out: Tensor, *args: Any) -> None:
 
 
 def route_backward(
+    launcher: Launcher,
     out: tuple[Tensor, Tensor, Tensor],
     x: Tensor,
     weight: Tensor,
@@ -49,14 +49,17 @@ def route_backward(
     """Fills the gradients of the logits, x and the weight. `routing` is as for the logits alone."""
     grad_logits, grad_x, grad_weight = out
     if not need_x or weight.shape[0] > MAX_FUSED_EXPERTS:
-        logits_backward(grad_logits, *routing)
+        logits_backward(launcher, grad_logits, *routing)
     if need_x:
-        _input_grad(grad_x, grad_logits, weight, slot.contiguous(), grad_buffer, routing)
+        _input_grad(launcher, grad_x, grad_logits, weight, slot.contiguous(), grad_buffer, routing)
     if need_weight:
-        router_weight_grad(grad_weight, grad_logits, x, dense(routing[1]) if masked else None)
+        router_weight_grad(
+            launcher, grad_weight, grad_logits, x, dense(routing[1]) if masked else None
+        )
 
 
 def _input_grad(
+    launcher: Launcher,
     grad_x: Tensor,
     grad_logits: Tensor,
     weight: Tensor,
@@ -72,7 +75,7 @@ def _input_grad(
     columns = block_for(width, config.columns)
     tiles, blocks = cdiv(tokens, config.rows), cdiv(width, columns)
     if experts > MAX_FUSED_EXPERTS:
-        launch(
+        launcher.triton(
             input_grad_kernel,
             tiles * blocks,
             (grad_logits, weight, slot, buffer, grad_x),
@@ -89,10 +92,10 @@ def _input_grad(
         )
         return
     # With few tokens, several programs share a tile, and each computes its small softmax anew.
-    wanted = config.waves * backend.limits(weight.device).multiprocessors
+    wanted = config.waves * launcher.limits.multiprocessors
     parts = min(blocks, max(1, wanted // max(1, tiles)))
     parts = cdiv(blocks, cdiv(blocks, parts))  # as few as take the same number of steps
-    launch(
+    launcher.triton(
         logits_grad_kernel,
         tiles * parts,
         (*map(dense, routing), grad_logits, weight, slot, buffer, grad_x),

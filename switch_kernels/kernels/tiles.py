@@ -148,7 +148,7 @@ def softmax(logits: tl.tensor, EXPERTS: tl.constexpr) -> tuple[tl.tensor, ...]:
 
     Columns from `EXPERTS` on count as -inf. A NaN makes its row's probabilities NaN.
     """
-    if EXPERTS < logits.shape[1]:
+    if logits.shape[1] > EXPERTS:
         logits = tl.where(tl.arange(0, logits.shape[1])[None, :] < EXPERTS, logits, -float("inf"))
     top = tl.max(tl.where(logits == logits, logits, float("inf")), 1)
     powers = tl.exp(logits - top[:, None])

@@ -1,8 +1,10 @@
 """Runs the shipped Triton and CUDA C++ source on CPU tensors."""
 
 import contextlib
+import functools
+from types import SimpleNamespace
 
-from bench.stand_in import stand_in_gpu
+from bench.stand_in import EXTENSION_FUNCTIONS, stand_in_gpu
 
 
 @contextlib.contextmanager
@@ -12,18 +14,21 @@ def emulated_gpu(arch=90):
 
     launches = []
 
-    class Extension:
-        def __getattr__(self, name):
-            if callable(found := getattr(host_extension.load(), name)):
-                launches.append(name)
-            return found
+    def logged(name, function):
+        def call(*args):
+            launches.append(name)
+            function(*args)
+
+        return call
 
     def compile_kernel(kernel, args, constants, device):
-        def run(programs, stream, args):
-            launches.append(kernel.fn.__name__)
-            interpreter.run(kernel, programs, args, constants)
+        def run(programs, sizes, tensors, stream):
+            interpreter.run(kernel, programs, (*tensors, *sizes), constants)
 
-        return run
+        return lambda *launch: functools.partial(logged(kernel.fn.__name__, run), *launch)
 
-    with stand_in_gpu(arch, Extension(), compile_kernel):
+    extension = SimpleNamespace(**vars(host_extension.load()))
+    for name in EXTENSION_FUNCTIONS:
+        setattr(extension, name, logged(name, getattr(extension, name)))
+    with stand_in_gpu(arch, extension, compile_kernel):
         yield launches

@@ -23,7 +23,7 @@ def _round_to_bf16(values):
 class Accesses:
     """One launch's loads and stores. Programs run in turn here, which would hide a race."""
 
-    current = None
+    current = last = None
 
     def __init__(self, tensors):
         self.spans = [self._span(t) for t in tensors if t.numel()]
@@ -31,7 +31,9 @@ class Accesses:
 
     @staticmethod
     def _span(tensor):
-        last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        last = sum(
+            (n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        )
         return tensor.data_ptr(), tensor.data_ptr() + last * tensor.element_size()
 
     def record(self, log, pointers, mask):
@@ -117,7 +119,8 @@ def run(kernel, programs, args, constants):
     assert isinstance(kernel, InterpretedFunction), "set TRITON_INTERPRET=1 before importing Triton"
     assert 0 < programs < 2**31
     mend()
-    accesses = Accesses.current = Accesses(arg for arg in args if isinstance(arg, torch.Tensor))
+    accesses = Accesses(arg for arg in args if isinstance(arg, torch.Tensor))
+    Accesses.current = Accesses.last = accesses
     try:
         with np.errstate(all="ignore"):
             kernel[(programs,)](*args, **constants)

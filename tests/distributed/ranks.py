@@ -1,0 +1,61 @@
+"""A pool of real processes that run test functions together, over gloo on loopback."""
+
+import datetime
+import multiprocessing
+import os
+import traceback
+
+import torch
+import torch.distributed as dist
+
+TIMEOUT = 120
+
+
+def _serve(rank, size, rendezvous, pipe):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=TIMEOUT / 2)
+    dist.init_process_group("gloo", f"file://{rendezvous}", timeout, size, rank)
+    while True:
+        function, args = pipe.recv()
+        try:
+            torch.manual_seed(0)
+            function(*args)
+            pipe.send(None)
+        except BaseException:
+            pipe.send(f"rank {rank}: {traceback.format_exc()}")
+
+
+class Ranks:
+    """Starts on first use, and afresh after a failure, which may leave collectives half done."""
+
+    def __init__(self, size, new_folder):
+        self.size, self.new_folder, self.workers = size, new_folder, []
+
+    def _start(self):
+        context, rendezvous = multiprocessing.get_context("spawn"), self.new_folder() / "store"
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            args = (rank, self.size, rendezvous, theirs)
+            self.workers.append((context.Process(target=_serve, args=args, daemon=True), ours))
+            self.workers[-1][0].start()
+
+    def run(self, function, *args):
+        if not self.workers:
+            self._start()
+        for _, pipe in self.workers:
+            pipe.send((function, args))
+        waiting = [pipe for _, pipe in self.workers]
+        while waiting:
+            ready = multiprocessing.connection.wait(waiting, TIMEOUT)
+            failure = ready[0].recv() if ready else "the ranks hang"
+            if failure:
+                self.stop()
+                raise AssertionError(failure)
+            waiting.remove(ready[0])
+
+    def stop(self):
+        for process, _ in self.workers:
+            process.kill()
+            process.join()
+        self.workers = []
