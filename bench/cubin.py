@@ -10,13 +10,13 @@ import triton
 
 
 class Facts(NamedTuple):
-    """One compiled kernel. The widths are the most bytes that one thread moves in one access."""
+    """One compiled kernel. `loads` and `stores` are the bytes per thread of its global accesses."""
 
     name: str
     registers: int
     spill_bytes: int
-    load_width: int
-    store_width: int
+    loads: list[int]
+    stores: list[int]
     tensor_cores: str
 
 
@@ -27,12 +27,12 @@ def _cuobjdump(*args: str | Path) -> str:
     return subprocess.run([tool, *args], env=env, check=True, capture_output=True, text=True).stdout
 
 
-def _widest(sass: str, opcodes: str) -> int:
-    widths = [0]
+def _widths(sass: str, opcodes: str) -> list[int]:
+    widths = set()
     for modifiers in re.findall(rf"\b(?:{opcodes})((?:\.\w+)+)", sass):
         bits = re.search(r"\.[US]?(8|16|64|128)\b", modifiers)
-        widths.append(int(bits[1]) // 8 if bits else 4)
-    return max(widths)
+        widths.add(int(bits[1]) // 8 if bits else 4)
+    return sorted(widths)
 
 
 def read_file(path: Path, *select: str) -> list[Facts]:
@@ -45,8 +45,12 @@ def read_file(path: Path, *select: str) -> list[Facts]:
     facts = []
     for name, registers, stack in usage:
         mma = re.search(r"\b(UTCHMMA|HGMMA|HMMA)\b", code[name])
-        loads, stores = _widest(code[name], "LDG|LDGSTS"), _widest(code[name], "STG")
-        facts.append(Facts(name, int(registers), int(stack), loads, stores, mma[1] if mma else ""))
+        loads, stores = _widths(code[name], "LDG|LDGSTS"), _widths(code[name], "STG")
+        readable = subprocess.check_output(["c++filt", "-p", name], text=True).strip()
+        readable = re.sub(r"switch_kernels::|__nv_|__", "", readable)
+        facts.append(
+            Facts(readable, int(registers), int(stack), loads, stores, mma[1] if mma else "")
+        )
     return facts
 
 

@@ -16,6 +16,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "kernels: does not apply to the reference")
     config.addinivalue_line("markers", "gpu: needs a real GPU")
+    config.addinivalue_line("markers", "slow: left to `make test-slow`")
     gpu = config.getoption("--gpu")
     if gpu and not torch.cuda.is_available():
         raise pytest.UsageError("--gpu needs a CUDA GPU, and torch sees none")

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import switch_kernels as sk
 from tests import oracle
@@ -21,14 +20,14 @@ def assert_all_close(actual, expected, tolerance=1e-4):
 
 
 @pytest.mark.parametrize("options", [{"capacity_factor": 1.4}, {"capacity_factor": None}], ids=str)
+@torch._dynamo.config.patch(error_on_recompile=True)
 def test_the_layer_is_one_graph_for_any_token_count_and_routing(device, options):
-    layer, counter = make_layer(device, **options), CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=counter)
+    layer = make_layer(device, **options)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     for x in (torch.randn(40, 16), torch.randn(7, 16), torch.ones(90, 16)):
         x = x.to(device).requires_grad_()
         assert_all_close(grads_of(layer, x, compiled), grads_of(layer, x))
         assert compiled(x).routing.capacity == layer(x).routing.capacity
-    assert counter.frame_count == 1
 
 
 def test_the_functions_with_every_option(device):

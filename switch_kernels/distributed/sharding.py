@@ -50,8 +50,8 @@ def _check(layer: SwitchLayer, mesh: DeviceMesh) -> None:
         raise TypeError(f"mesh must be a DeviceMesh, got {type(mesh).__name__}")
     if mesh.ndim > 2 or mesh.size() != dist.get_world_size():
         raise ValueError(
-            f"mesh must be (expert,) or (data, expert) and cover all {dist.get_world_size()} ranks, "
-            f"got shape {mesh.shape}; with a slice of a mesh, its copies would drift apart"
+            f"mesh must be (expert,) or (data, expert) and cover all {dist.get_world_size()} "
+            f"ranks, got shape {mesh.shape}; with a slice of a mesh, its copies would drift apart"
         )
     if layer.num_experts % mesh.size(-1):
         raise ValueError(

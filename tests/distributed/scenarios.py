@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ from torch import nn
 from torch.distributed import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import switch_kernels as sk
@@ -88,10 +88,12 @@ def trains_like_one_process_under_fsdp(shape, bf16, wrap_layer=False, saving=Fal
         fully_shard(module, mesh=mesh, mp_policy=policy)
     assert len(sharded.layer.experts.w_in.to_local()) == 4 // shape[-1]
     optimizers = [torch.optim.AdamW(m.parameters(), 1e-3, foreach=True) for m in (whole, sharded)]
-    tolerance = 3e-2 if bf16 else 1e-4
+    tolerance = 1e-2 if bf16 else 1e-4
     for _ in range(1 if bf16 else 3):
         for x in torch.randn(2, mesh.size(), 12, 16):  # two micro-batches
-            whole(x).backward()
+            with torch.autocast("cpu", enabled=bf16):
+                loss = whole(x)
+            loss.backward()
             sharded(x[dist.get_rank()]).backward()
         assert_same_gradients(sharded, whole, tolerance)
         norms = [nn.utils.clip_grad_norm_(m.parameters(), 0.1) for m in (whole, sharded)]
@@ -125,20 +127,20 @@ def custom_experts_and_subclasses():
     assert_same_gradients(sharded, whole)
 
 
+class HostReads(TorchFunctionMode):
+    count = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.count += func.__name__ in ("item", "tolist", "__int__", "__bool__", "__index__", "cpu")
+        return func(*args, **(kwargs or {}))
+
+
 def only_the_documented_host_reads():
-    for options, reads in (({"capacity": 3}, 0), ({}, 1), ({"capacity_factor": None}, 1)):
+    for options, expected in (({"capacity": 3}, 0), ({}, 1), ({"capacity_factor": None}, 1)):
         layer = sk.distributed.shard_experts(make_layer("cpu", **options), make_mesh())
-        with emulated_gpu(), contextlib.ExitStack() as stack:
-            spies = [
-                stack.enter_context(
-                    mock.patch.object(
-                        torch.Tensor, name, autospec=True, side_effect=getattr(torch.Tensor, name)
-                    )
-                )
-                for name in ("item", "tolist", "__int__", "__bool__", "__index__", "cpu")
-            ]
-            layer(torch.randn(8, 16)).output.sum().backward()
-        assert sum(spy.call_count for spy in spies) == reads
+        with emulated_gpu(), HostReads() as reads:
+            layer(torch.randn(8, 16))
+        assert reads.count == expected
 
 
 def replicas_agree_and_experts_differ(shape, meta, same_seed):

@@ -6,6 +6,8 @@ from tests.distributed import scenarios
 from tests.distributed.ranks import Ranks
 from tests.steps import name_of
 
+pytestmark = pytest.mark.xdist_group("ranks")
+
 MODES = [{"capacity_factor": 1.0}, {"capacity": 2, "priority": "gate"}, {"capacity_factor": None}]
 
 

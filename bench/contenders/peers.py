@@ -1,0 +1,37 @@
+"""Finds the peers that `make peers` installs."""
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+PEERS = Path(__file__).parents[2] / "build" / "peers"
+
+
+def load(name: str) -> ModuleType:
+    """A module of an importable peer. A copy in the environment wins."""
+    if str(PEERS) not in sys.path:
+        sys.path.append(str(PEERS))
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise ImportError(f"{error}; run `make peers`") from error
+
+
+def load_triton_file(name: str, device: torch.device) -> ModuleType:
+    """One file of Triton kernels, from a peer whose package cannot load without its binary."""
+    import triton
+
+    if device.type != "cuda" and not triton.knobs.runtime.interpret:
+        raise RuntimeError("its Triton kernels need a GPU")
+    path = PEERS / "unimportable" / f"{name.replace('.', '/')}.py"
+    if not path.exists():
+        raise ImportError(f"found no {name}; run `make peers`")
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

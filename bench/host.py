@@ -1,0 +1,73 @@
+"""Times the host's share of a routing step, on tiny CPU tensors with the launches stubbed out."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bench.cases import Case, draw_tokens, draw_weight
+from bench.contenders import OURS
+from bench.contenders.own import Kernels
+from bench.offline import offline_gpu
+from bench.results import environment, table, write_json
+from bench.timing import Timer
+from bench.workloads import Call, both_directions, routing_jobs
+
+_CASE = Case("tiny", 64, 16, 8, 1.25)
+_CPU = torch.device("cpu")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--seconds", type=float, default=2.0, help="of samples for each figure")
+    parser.add_argument("--out", type=Path, default=Path("results/host.json"))
+
+
+class _Idle(torch.autograd.Function):
+    """Returns its inputs' values, and its outputs' gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(tensor.detach() for tensor in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
+        return grads
+
+
+def _steps() -> tuple[Call, Call]:
+    """The package's step, and one of two Functions that do nothing."""
+    ours, weight = Kernels(_CASE, _CPU), draw_weight(_CASE, _CPU)
+    x = draw_tokens(_CASE, weight)
+    out = x.new_empty(_CASE.experts, _CASE.capacity, _CASE.width).requires_grad_()
+
+    def forward() -> tuple[Tensor, ...]:
+        buffer, (gate, aux_loss, plan) = ours.route_and_dispatch(x, weight)
+        return buffer, ours.combine(out, gate, plan), aux_loss
+
+    def idle() -> tuple[Tensor, ...]:
+        return *_Idle.apply(x, weight), *_Idle.apply(out)
+
+    return both_directions(forward, (x, weight, out)), both_directions(idle, (x, weight, out))
+
+
+def main(args: argparse.Namespace) -> int:
+    torch.set_num_threads(1)
+    timer = Timer(_CPU, args.seconds)
+    with offline_gpu(90, lambda launch: None):
+        ours, idle = _steps()
+        times = {
+            OURS: timer.time([ours], "eager"),
+            "two empty Functions": timer.time([idle], "eager"),
+        }
+    for name in ("reference", "megatron", "deepspeed"):
+        try:
+            times[name] = timer.time(next(routing_jobs(name, _CASE, _CPU)).calls, "eager")
+        except ImportError as error:
+            print(f"Not timed: {name}: {error}")
+    rows = [(name, round(median), round(spread)) for name, (median, spread) in times.items()]
+    print(table(("forward and backward", "CPU µs", "IQR"), rows))
+    figures = {name: timing._asdict() for name, timing in times.items()}
+    write_json(args.out, {"environment": environment(_CPU), "microseconds": figures})
+    return 0

@@ -1,0 +1,163 @@
+"""Trains a small byte-level transformer with Switch layers on a text file.
+
+python examples/train_lm.py [text file]
+torchrun --nproc-per-node 2 examples/train_lm.py [text file]    # experts spread over the ranks
+"""
+
+import argparse
+import math
+import os
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn import functional as F
+from tqdm import tqdm
+
+import switch_kernels as sk
+
+CONTEXT = 64
+HEADS = 4
+
+
+class Block(nn.Module):
+    """Causal attention, then a Switch layer."""
+
+    def __init__(self, width: int, experts: int) -> None:
+        super().__init__()
+        self.attention_norm, self.switch_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv, self.project = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.switch = sk.SwitchLayer(
+            width, 2 * width, experts, activation="gelu", z_loss_weight=1e-3
+        )
+
+    def forward(self, h: Tensor) -> sk.SwitchOutput:
+        q, k, v = (
+            self.qkv(self.attention_norm(h)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        )
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        h = h + self.project(mixed.transpose(1, 2).flatten(2))
+        return self.switch(self.switch_norm(h), residual=h)
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, width: int = 96, layers: int = 2, experts: int = 8) -> None:
+        super().__init__()
+        self.embed = nn.Embedding(256, width)
+        self.position = nn.Parameter(0.1 * torch.randn(CONTEXT, width))
+        nn.init.normal_(self.embed.weight, std=0.1)
+        self.blocks = nn.ModuleList(Block(width, experts) for _ in range(layers))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256))
+
+    def forward(self, windows: Tensor) -> tuple[Tensor, Tensor, list[sk.Routing]]:
+        """The next-byte loss on `[batch, CONTEXT + 1]` bytes, the routers' loss, and the routings."""
+        h, losses, routings = self.embed(windows[:, :-1]) + self.position, [], []
+        for block in self.blocks:
+            h, loss, routing = block(h)
+            losses.append(loss)
+            routings.append(routing)
+        task_loss = F.cross_entropy(self.head(h).flatten(0, 1), windows[:, 1:].flatten())
+        return task_loss, torch.stack(losses).sum(), routings
+
+
+def load_text(path: Path | None) -> tuple[Tensor, Tensor]:
+    """The first nine tenths of the bytes for training, and the rest held out."""
+    # Python's help topics repeat whole paragraphs, which would leak into the held-out part.
+    default = "\n\n".join(dict.fromkeys("\n\n".join(topics.values()).split("\n\n")))
+    text = path.read_bytes() if path else default.encode()
+    if len(text) < 10 * (CONTEXT + 1):
+        raise ValueError(f"{path} has {len(text)} bytes; at least {10 * (CONTEXT + 1)} are needed")
+    data = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+    split = len(data) * 9 // 10
+    return data[:split], data[split:]
+
+
+def sample(data: Tensor, batch: int) -> Tensor:
+    return data.unfold(0, CONTEXT + 1, 1)[torch.randint(len(data) - CONTEXT, (batch,))].long()
+
+
+def unigram_entropy(data: Tensor) -> float:
+    return float(torch.special.entr(data.bincount() / len(data)).sum())
+
+
+def train(model: nn.Module, data: Tensor, steps: int, batch: int, device: torch.device) -> None:
+    """Each rank draws its own `batch` windows."""
+    ranks, rank = (dist.get_world_size(), dist.get_rank()) if dist.is_initialized() else (1, 0)
+    torch.manual_seed(1 + rank)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=6e-3, betas=(0.9, 0.98))
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / 30, (1 + math.cos(math.pi * step / steps)) / 2)
+    )
+    start = time.perf_counter()
+    for step in (progress := tqdm(range(1, steps + 1), unit="step", disable=rank > 0)):
+        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+            task_loss, router_loss, routings = model(sample(data, batch).to(device))
+        (task_loss + router_loss).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        if step % 10 == 0:  # reading a value waits for the GPU
+            dropped = torch.stack([routing.drop_rate for routing in routings]).mean().item()
+            rate = step * ranks * batch * CONTEXT / (time.perf_counter() - start)
+            status = f"loss {task_loss.item():.3f}, dropped {dropped:.1%}, {rate:,.0f} tokens/s"
+            progress.set_postfix_str(status, refresh=False)
+
+
+def spread_over_ranks(model: LanguageModel, device: torch.device) -> None:
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
+    for layer in [module for module in model.modules() if isinstance(module, sk.SwitchLayer)]:
+        sk.distributed.shard_experts(layer, mesh)
+    fully_shard(model, mesh=mesh)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("text", nargs="?", type=Path, help="default: Python's own help topics")
+    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--batch", type=int, default=32, help="windows per step, over all ranks")
+    parser.add_argument("--plot", type=Path, default=Path("routing_report.png"))
+    args = parser.parse_args()
+    if min(args.steps, args.batch) < 1:
+        parser.error("--steps and --batch must be at least 1")
+    try:
+        training, held_out = load_text(args.text)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+
+    ranks, leader = int(os.environ.get("WORLD_SIZE", 1)), os.environ.get("RANK", "0") == "0"
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+    torch.manual_seed(0)
+    model = LanguageModel().to(device)
+    if ranks > 1:
+        spread_over_ranks(model, device)
+    if leader:
+        print(f"Training on {device} with the {sk.implementation(device)}, on {ranks} rank(s).")
+    train(model, training, args.steps, max(1, args.batch // ranks), device)
+
+    with torch.no_grad():  # on every rank, since each holds some of the experts
+        windows = held_out.unfold(0, CONTEXT + 1, CONTEXT)[:1024].long().to(device)
+        loss, _, routings = model.eval()(windows)
+    if leader:
+        report = sk.routing_report(routings[-1])
+        report.plot().savefig(args.plot)
+        print(f"The last layer on held-out text (plot in {args.plot}):\n{report}")
+        print(
+            f"Held-out loss {loss:.3f} nats per byte; unigram entropy {unigram_entropy(held_out):.3f}."
+        )
+    if ranks > 1:
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
