@@ -19,7 +19,9 @@ GPUS = {
 
 
 @contextlib.contextmanager
-def stand_in_gpu(arch: int, extension: Any, compile_kernel: Callable[..., Any]) -> Iterator[None]:
+def stand_in_gpu(
+    limits: Limits, extension: Any, compile_kernel: Callable[..., Any]
+) -> Iterator[None]:
     """Inside, the package takes the CPU for this GPU, and calls the given parts."""
     from switch_kernels.kernels import launch, replay  # Triton picks its mode on import
 
@@ -29,7 +31,7 @@ def stand_in_gpu(arch: int, extension: Any, compile_kernel: Callable[..., Any]) 
             backend,
             runs_kernels=lambda device: device.type == "cpu",
             extension=lambda: extension,
-            limits=lambda device: GPUS[arch],
+            limits=lambda device: limits,
             device_guard=lambda device: no_guard,
             stream=lambda device: 0,
             compile_kernel=compile_kernel,

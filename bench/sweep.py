@@ -17,7 +17,7 @@ from switch_kernels.kernels import replay, tuning
 from switch_kernels.kernels.tuning import Config, Rule
 
 _RANGES = {
-    "rows": (16, 256),
+    "rows": (2, 256),
     "columns": (32, 256),
     "depth": (16, 256),
     "warps": (2, 8),

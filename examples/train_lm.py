@@ -54,7 +54,7 @@ class LanguageModel(nn.Module):
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256))
 
     def forward(self, windows: Tensor) -> tuple[Tensor, Tensor, list[sk.Routing]]:
-        """The next-byte loss on `[batch, CONTEXT + 1]` bytes, the routers' loss, and the routings."""
+        """The next-byte loss on `[batch, CONTEXT + 1]` bytes, the routers' loss and routings."""
         h, losses, routings = self.embed(windows[:, :-1]) + self.position, [], []
         for block in self.blocks:
             h, loss, routing = block(h)
@@ -121,7 +121,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("text", nargs="?", type=Path, help="default: Python's own help topics")
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=1200)
     parser.add_argument("--batch", type=int, default=32, help="windows per step, over all ranks")
     parser.add_argument("--plot", type=Path, default=Path("routing_report.png"))
     args = parser.parse_args()
@@ -152,9 +152,8 @@ def main() -> None:
         report = sk.routing_report(routings[-1])
         report.plot().savefig(args.plot)
         print(f"The last layer on held-out text (plot in {args.plot}):\n{report}")
-        print(
-            f"Held-out loss {loss:.3f} nats per byte; unigram entropy {unigram_entropy(held_out):.3f}."
-        )
+        entropy = unigram_entropy(held_out)
+        print(f"Held-out loss {loss:.3f} nats per byte; unigram entropy {entropy:.3f}.")
     if ranks > 1:
         dist.destroy_process_group()
 

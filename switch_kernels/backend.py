@@ -52,7 +52,7 @@ def limits(device: torch.device) -> Limits:
             f"{device} is a {gpu.name} (compute capability {gpu.major}.{gpu.minor}); the kernels "
             "need an NVIDIA GPU of 8.0 or later. switch_kernels.reference runs on any device."
         )
-    shared_memory = gpu.shared_memory_per_block_optin
+    shared_memory = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
     return Limits((gpu.major, gpu.minor), gpu.multi_processor_count, shared_memory)
 
 
@@ -75,7 +75,10 @@ def compile_kernel(
     sum as it is.
     """
     for stages in range(constants.get("num_stages", 1), 0, -1):
-        compiled = kernel.warmup(*args, grid=(1,), **{**constants, "num_stages": stages})
+        constants = {**constants, "num_stages": stages}
+        if "STAGES" in constants:  # for a loop that must ask for its pipeline itself
+            constants["STAGES"] = stages
+        compiled = kernel.warmup(*args, grid=(1,), **constants)
         if compiled.metadata.shared <= limits(device).shared_memory:
             break
     trailing = [constants[name] for name in kernel.arg_names[len(args) :]]

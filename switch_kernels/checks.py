@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from numbers import Integral, Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,14 +16,15 @@ MAX_ROWS = 2**31 - 1
 KERNEL_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 FLOATS = (*KERNEL_FLOATS, torch.float64)
 INDEX = (torch.int32,)
+_INTEGERS: tuple[Any, ...] = (int, torch.SymInt, Integral)
 _MASKS = (torch.bool, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 Dtypes = tuple[torch.dtype, ...]
 
 
-def count(name: str, value: object, least: int = 1, most: int | None = None) -> None:
+def count(name: str, value: Any, least: int = 1, most: int | None = None) -> None:
     """`value` is an integer from `least` to `most`."""
-    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, Integral)):
+    if isinstance(value, bool) or not isinstance(value, _INTEGERS):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if value < least or (most is not None and value > most):
         accepted = f"at least {least}" if most is None else f"from {least} to {most}"

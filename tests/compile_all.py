@@ -26,13 +26,15 @@ def every_option():
     for tokens, width, experts, dtypes, options in (
         (5, 7, 1, (FP16, BF16), {"layout": "packed"}),
         (300, 40, 24, (BF16, FP32), {"group_size": 100, "priority": "gate"}),
+        (16384, 256, 128, (BF16, FP32), {}),
         (300, 40, 4096, (FP16, FP16), {"group_size": 100, "layout": "packed"}),
     ):
         x = torch.empty(tokens, width, dtype=dtypes[0], requires_grad=True)
         weight = torch.empty(width, experts, dtype=dtypes[1], requires_grad=True)
         bias, mask = torch.empty(experts, requires_grad=True), torch.empty(tokens, dtype=torch.bool)
-        r = sk.route(x, weight.T, bias, mask=mask, **options)
-        sum(t.sum() for t in (r.gate, r.logits, r.prob_sum, r.aux_loss, r.z_loss)).backward()
+        buffer, r = sk.route_and_dispatch(x, weight.T, bias, mask=mask, **options)
+        outputs = (buffer, r.gate, r.logits, r.prob_sum, r.aux_loss, r.z_loss)
+        torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
     weight, offsets = torch.empty(4096, 7, 9), torch.empty(4096, dtype=torch.int32)
     torch.ops.switch_kernels.grouped_matmul(torch.empty(5, 9, dtype=BF16), weight, offsets)
 

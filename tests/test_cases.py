@@ -75,7 +75,7 @@ def test_capacity_above_the_token_count_keeps_all(device):
     assert routing.slot.tolist() == [8, 9, 10, 11]
 
 
-@pytest.mark.parametrize("tokens", [4097, 66000])
+@pytest.mark.parametrize("tokens", [4097, pytest.param(66000, marks=pytest.mark.slow)])
 def test_slots_count_up_across_tiles(device, tokens):
     logits = logits_for([1] * tokens, 2, device)
     routing = sk.route_logits(logits, capacity=tokens)

@@ -37,6 +37,7 @@ def test_experts_far_apart(device):
     oracle.assert_close(sk.grouped_linear(spread(rows), spread(weight), offsets), expected, 1e-2)
 
 
+@pytest.mark.slow
 def test_the_last_rows_of_a_buffer_past_2_to_the_31(device):
     experts, capacity, width = 3040, 100, 7168
     routing = sk.route_logits(logits_for([experts - 1] * 110, experts, device), capacity=capacity)

@@ -11,9 +11,9 @@ from tests.emulator import emulated_gpu
 from tests.steps import BF16, FP32, check_step, router_inputs
 
 
-def test_a_step_runs_nine_kernels_and_no_reference():
-    x, weight = router_inputs((100, 16), 4, "cpu", BF16)
-    with emulated_gpu() as launches:
+def test_a_step_on_an_h100_runs_nine_kernels_and_no_reference():
+    x, weight = router_inputs((400, 264), 20, "cpu", BF16)
+    with emulated_gpu(multiprocessors=132) as launches:
         check_step(x, weight)
     assert launches == [
         "choose_kernel",

@@ -78,8 +78,8 @@ def test_no_capacity_drops_nothing(device, options):
 
 @pytest.mark.parametrize("layout", ["padded", "packed"])
 def test_more_tiles_and_groups_than_one_scan_step(device, layout):
-    logits = torch.randn(280, 2048).to(device)
-    logits[:, 1000] += 4
+    logits = torch.randn(140, 100).to(device)
+    logits[:, 50] += 4
     options = {"group_size": 2, "capacity": 1, "layout": layout}
     assert_routing(sk.route_logits(logits, **options), oracle.route(oracle.leaf(logits), **options))
 

@@ -32,12 +32,14 @@ class Stack:
     @torch.inference_mode(False)
     @torch.no_grad()
     def __init__(self, parameters: Sequence[Tensor]) -> None:
-        stacked = torch.stack(list(parameters))
+        stacked = torch.stack(list(parameters)).contiguous()
         storage, size = stacked.untyped_storage(), stacked[0].nbytes
         for index, parameter in enumerate(parameters):
             part = storage[index * size : (index + 1) * size]
-            parameter.data = stacked.new_empty(0).set_(part, 0, parameter.shape)
-        self._shape = stacked.shape
+            parameter.data = stacked.new_empty(0).set_(
+                part, 0, parameter.shape, stacked.stride()[1:]
+            )
+        self._layout = (stacked.shape, stacked.stride())
         self._addresses = [stacked.data_ptr() + index * size for index in range(len(parameters))]
         # The parts keep the allocation alive, and it must go when they are replaced.
         self._storage = weakref.ref(storage)
@@ -52,7 +54,7 @@ class Stack:
 
     def view(self, like: Tensor) -> Tensor:
         """The whole allocation."""
-        return like.new_empty(0).set_(self._storage(), 0, self._shape)  # type: ignore[arg-type]
+        return like.new_empty(0).set_(self._storage(), 0, *self._layout)  # type: ignore[arg-type]
 
 
 def stacked(parameters: Sequence[Tensor], stack: Stack | None) -> Tensor:

@@ -79,6 +79,11 @@ def cdiv(size: int, block: int) -> int:
     return -(-size // block)
 
 
+def power_of_two(size: int) -> int:
+    """The least one that covers `size`."""
+    return 1 << max(0, size - 1).bit_length()
+
+
 def block_for(size: int, most: int = 1 << 30) -> int:
     """The power of two that covers `size`, from 16 (the least that `tl.dot` takes) to `most`."""
-    return min(most, 1 << (size - 1).bit_length()) if size > 16 else 16
+    return max(16, min(most, power_of_two(size)))

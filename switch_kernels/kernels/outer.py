@@ -132,9 +132,8 @@ def router_weight_grad(
     runs = cdiv(tokens, run_length)
     partials = launcher.scratch((runs, experts, width), torch.float32)
     outer(launcher, partials, grad_logits, x, config, None, expert, min(run_length, tokens))
-    # A small matrix has many runs and needs narrow programs; a large one has few.
     size = experts * width
-    columns = 32 if size <= 1 << 14 else 128 if size <= 1 << 18 else 1024
+    columns = max(32, block_for(size // (2 * multiprocessors), 1024))
     launcher.triton(
         sum_runs_kernel,
         cdiv(size, columns),

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from switch_kernels.kernels import tuning
 from switch_kernels.kernels.choice import choose_kernel, logits_kernel
-from switch_kernels.kernels.launch import Launcher, block_for, cdiv, kernel
+from switch_kernels.kernels.launch import Launcher, block_for, cdiv, kernel, power_of_two
 from switch_kernels.kernels.slots import FILL_ROWS, assign_kernel, count_kernel, scan_kernel
 from switch_kernels.kernels.strides import as_rows, dense
 
@@ -115,8 +115,8 @@ def route(
             TILE=tile,
             COLUMNS=min(columns, 64),
         )
-    # A program per expert while that leaves at most one wave, with few, long steps for each.
-    rows = max(1, columns // 256)
+    # About a program per multiprocessor, each with few, long steps.
+    rows = min(32, power_of_two(cdiv(experts, launcher.limits.multiprocessors)))
     launcher.triton(
         scan_kernel,
         cdiv(experts, rows),

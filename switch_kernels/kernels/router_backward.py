@@ -29,7 +29,7 @@ def logits_backward(launcher: Launcher, out: Tensor, *args: Any) -> None:
         WIDTH=0,
         STRIDES=0,
         COLUMNS=0,
-        STAGES=0,
+        STAGES=1,
         num_warps=8 if depth > 64 else 4,
     )
 
@@ -108,4 +108,5 @@ def _input_grad(
         COLUMNS=columns,
         STAGES=config.stages,
         num_warps=config.warps,
+        num_stages=config.stages,
     )

@@ -4,12 +4,15 @@ import contextlib
 import functools
 from types import SimpleNamespace
 
-from bench.stand_in import EXTENSION_FUNCTIONS, stand_in_gpu
+from bench.stand_in import EXTENSION_FUNCTIONS, GPUS, stand_in_gpu
 
 
 @contextlib.contextmanager
-def emulated_gpu(arch=90):
-    """Inside, the public API runs the kernels on CPU tensors. Yields the launches' names."""
+def emulated_gpu(arch=90, multiprocessors=4):
+    """Inside, the public API runs the kernels on CPU tensors. Yields the launches' names.
+
+    With few multiprocessors the kernels take fewer programs and more steps, which is quicker here.
+    """
     from tests.emulator import host_extension, interpreter
 
     launches = []
@@ -30,5 +33,6 @@ def emulated_gpu(arch=90):
     extension = SimpleNamespace(**vars(host_extension.load()))
     for name in EXTENSION_FUNCTIONS:
         setattr(extension, name, logged(name, getattr(extension, name)))
-    with stand_in_gpu(arch, extension, compile_kernel):
+    limits = GPUS[arch]._replace(multiprocessors=multiprocessors)
+    with stand_in_gpu(limits, extension, compile_kernel):
         yield launches

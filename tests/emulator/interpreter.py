@@ -1,5 +1,6 @@
 """Mends Triton's interpreter where it differs from a GPU, and watches its memory accesses."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -105,6 +106,8 @@ def mend():
             patch_language(self.fn)
         return self.rewrite()(*args, **kwargs)
 
+    builder = interpreter.interpreter_builder  # a GPU lets integers wrap, and the check is slow
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     tl.constexpr.__rmod__ = lambda self, other: tl.constexpr(other % self.value)
     InterpreterBuilder.cast_impl = cast_impl
     InterpreterBuilder.create_dot = create_dot
