@@ -7,7 +7,7 @@ from cuda_toolchain import NVCC_WHEELS, system_nvcc
 from setuptools.build_meta import *  # noqa: F403
 
 
-def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:  # type: ignore[no-redef]
+def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:
     """What building the extension needs on this machine."""
     if sys.platform != "linux":
         return []

@@ -22,6 +22,8 @@ def pytest_configure(config):
         raise pytest.UsageError("--gpu needs a CUDA GPU, and torch sees none")
     # Triton chooses when it is imported, so the GPU target needs a process of its own.
     os.environ["TRITON_INTERPRET"] = "0" if gpu else "1"
+    if not gpu:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.set_num_threads(1)
 
 

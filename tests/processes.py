@@ -2,14 +2,20 @@
 
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+TORCHRUN = (
+    *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"),
+    *("--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"),
+)
 
 
-def run(*command, cwd=ROOT, **env):
-    """The standard output of a command that must succeed. Triton compiles there by default."""
-    env = {**os.environ, "TRITON_INTERPRET": "0", **env}
-    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=1800)
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+def run(*command, cwd=ROOT, timeout=900, **env):
+    """All output of a command that must succeed. Triton compiles there by default."""
+    env = {**os.environ, "TRITON_INTERPRET": "0", "GLOO_SOCKET_IFNAME": "lo", **env}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    done = subprocess.run(command, cwd=cwd, env=env, timeout=timeout, **pipes)
+    assert done.returncode == 0, done.stdout[-8000:]
     return done.stdout

@@ -29,7 +29,6 @@ CASES = [
     Case("decode", 6, 32, 4, None, 16),
     Case("autocast", 16, 32, 4, 1.25, 16, "autocast"),
 ]
-no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="tests the run without a GPU")
 needs_peers = pytest.mark.skipif(not peers.PEERS.exists(), reason="run `make peers`")
 
 
@@ -79,7 +78,6 @@ class Stingy(Indexing):
         super().__init__(dataclasses.replace(case, capacity_factor=0.5), device)
 
 
-@no_gpu
 def test_a_run_names_wrong_contenders_and_goes_on(tmp_path, monkeypatch, capsys):
     for name, contender in (("ungated", Ungated), ("stingy", Stingy), ("right", Indexing)):
         monkeypatch.setitem(CONTENDERS, name, contender)
@@ -125,7 +123,9 @@ cases = [CASES["base-8"], CASES["many-experts"]]
 traces = [trace_step(c) for case in cases for c in (case, longer(case))]
 print(json.dumps([counts(t) for t in (*traces, trace_step(cases[0], Wasteful))]))
 """
-    base, longer_base, many, longer_many, wasteful = json.loads(run(sys.executable, "-c", script))
+    base, longer_base, many, longer_many, wasteful = json.loads(
+        run(sys.executable, "-c", script).splitlines()[-1]
+    )
     assert base[:2] == [9, 11.5]
     assert wasteful[:2] == [10, 13.5]
     for short, long in ((base, longer_base), (many, longer_many)):
@@ -179,6 +179,8 @@ def test_gpu_check_saves_each_stage_and_carries_on(tmp_path):
 @pytest.mark.slow
 def test_ranks_without_a_capacity_send_only_real_rows():
     printed = run(sys.executable, "-m", "bench", "traffic", "--case", "256,64,4,2.0")
-    rows = [[cell.strip() for cell in line.split("|")] for line in printed.splitlines()[-4:]]
+    rows = [
+        [cell.strip() for cell in line.split("|")] for line in printed.splitlines() if "|" in line
+    ][2:]
     assert [int(row[3]) for row in rows[:2]] == [4 * 256 * 64 * 2 + 8] * 2
     assert [int(row[3]) - int(row[4]) for row in rows[2:]] == [8, 8]  # two int32 counts

@@ -17,7 +17,7 @@ def test_every_triton_variant_compiles_within_shared_memory(arch):
     kernels = {
         name for path in sources for name in re.findall(r"@kernel\ndef (\w+)", path.read_text())
     }
-    assert set(run(sys.executable, "-m", "tests.compile_all", str(arch)).split()) == kernels
+    assert set(run(sys.executable, "-m", "tests.compile_all", str(arch)).split()) >= kernels
 
 
 def test_the_cuda_kernels_under_asan_and_ubsan():

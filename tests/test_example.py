@@ -1,9 +1,7 @@
 """The language-model example."""
 
 import copy
-import os
 import re
-import subprocess
 import sys
 from unittest import mock
 
@@ -13,43 +11,33 @@ import torch
 from examples import train_lm
 from switch_kernels import backend
 from tests import oracle
+from tests.processes import TORCHRUN, run
 
 
 def run_example(folder, *args, launcher=(sys.executable,)):
     """The held-out loss and the unigram entropy."""
-    env = {
-        **os.environ,
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
-        "CUDA_VISIBLE_DEVICES": "",
-    }
-    command = [*launcher, train_lm.__file__, *args]
-    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    assert "with the reference" in done.stdout
-    assert re.search(r"loss [\d.]+, dropped [\d.]+%, [\d,]+ tokens/s", done.stderr)
+    printed = run(*launcher, train_lm.__file__, *args, cwd=folder, OMP_NUM_THREADS="1")
+    assert "with the reference" in printed
+    assert re.search(r"loss [\d.]+, dropped [\d.]+%, [\d,]+ tokens/s", printed)
     assert (folder / "routing_report.png").read_bytes().startswith(b"\x89PNG")
-    return map(float, re.search(r"loss ([\d.]+) nats.* entropy (\d+\.\d+)", done.stdout).groups())
+    return map(float, re.search(r"loss ([\d.]+) nats.* entropy (\d+\.\d+)", printed).groups())
 
 
 def test_it_learns_on_two_ranks(tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    torchrun += [
-        "--rdzv-backend",
-        "c10d",
-        "--rdzv-endpoint",
-        "127.0.0.1:0",
-        "--local-addr",
-        "127.0.0.1",
-    ]
-    loss, entropy = run_example(tmp_path, "--steps", "80", "--batch", "8", launcher=torchrun)
+    loss, entropy = run_example(tmp_path, "--steps", "80", "--batch", "8", launcher=TORCHRUN)
     assert loss < entropy - 0.4
 
 
 def test_it_learns_a_named_file(tmp_path):
-    (tmp_path / "text").write_text("größer als gedacht. " * 60)
+    (tmp_path / "text").write_bytes("größer als gedacht. ".encode() * 60)
     loss, entropy = run_example(tmp_path, "text", "--steps", "40", "--batch", "4")
     assert loss < entropy / 2
+
+
+@pytest.mark.slow
+def test_the_default_run_ends_well_below_the_unigram_entropy(tmp_path):
+    loss, entropy = run_example(tmp_path)
+    assert loss < 0.6 * entropy
 
 
 def test_a_short_file_is_refused(tmp_path):

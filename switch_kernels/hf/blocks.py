@@ -112,7 +112,7 @@ class SparseMLP(stock.SwitchTransformersSparseMLP):
 
 
 def _restack(experts: Experts, _incompatible_keys: Any = None) -> None:
-    if vars(experts).pop("_restack", False):
+    if experts.__dict__.pop("_restack", False):
         experts.stack_weights()
 
 
