@@ -63,6 +63,7 @@ def _rank(rank: int, ranks: int, case: Case, store: Path) -> None:
         print(
             table(("capacity factor", "rank", "bytes sent", "minimum", "ratio"), rows), flush=True
         )
+    dist.barrier()  # without it, gloo can abort while Python exits
     dist.destroy_process_group()
 
 

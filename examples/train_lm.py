@@ -155,6 +155,7 @@ def main() -> None:
         entropy = unigram_entropy(held_out)
         print(f"Held-out loss {loss:.3f} nats per byte; unigram entropy {entropy:.3f}.")
     if ranks > 1:
+        dist.barrier()  # without it, gloo can abort while Python exits
         dist.destroy_process_group()
 
 
