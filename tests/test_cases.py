@@ -75,7 +75,7 @@ def test_capacity_above_the_token_count_keeps_all(device):
     assert routing.slot.tolist() == [8, 9, 10, 11]
 
 
-@pytest.mark.parametrize("tokens", [4097, pytest.param(66000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("tokens", [4097, 66000])
 def test_slots_count_up_across_tiles(device, tokens):
     logits = logits_for([1] * tokens, 2, device)
     routing = sk.route_logits(logits, capacity=tokens)
@@ -154,6 +154,18 @@ def test_minus_infinity_closes_an_expert(device):
     routing = check_step(x, weight, bias)
     assert routing.counts[[0, 2]].tolist() == [0, 0]
     assert routing.aux_loss.isfinite()
+
+
+def test_an_infinite_weight_closes_an_expert(device):
+    x, weight = router_inputs((8, 16), 3, device)
+    weight.detach()[1, 0] = -INF
+    routing = sk.route(x.abs(), weight)
+    assert routing.logits[:, 1].tolist() == [-INF] * 8
+    assert routing.gate.isfinite().all()
+
+
+def test_far_more_tokens_than_slots(device):
+    check_step(*router_inputs((300, 8), 2, device), capacity=1)
 
 
 def test_the_aux_loss_gradient_does_not_underflow_in_fp16(device):

@@ -165,3 +165,12 @@ def test_an_index_out_of_range_names_no_row(device):
     routing = dataclasses.replace(routing, slot=wild, token=wild)
     outputs = sk.dispatch(x, routing), sk.combine(x, routing)
     assert not torch.cat([*outputs, *torch.autograd.grad(sum(outputs).sum(), x)]).any()
+
+
+@pytest.mark.kernels
+def test_a_slot_out_of_range_adds_nothing_to_the_input_gradient(device):
+    x, weight, slot, buffer, *rest = op_samples(device)["route_backward"]
+    backward = torch.ops.switch_kernels.route_backward
+    past_the_end = torch.full_like(slot, buffer.shape[:2].numel())
+    expected = backward(x, weight, slot, None, *rest)[1]
+    assert torch.equal(backward(x, weight, past_the_end, buffer, *rest)[1], expected)

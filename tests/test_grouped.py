@@ -85,7 +85,7 @@ def test_a_decode_step_reads_no_idle_experts_weights():
     offsets = torch.tensor([0, 2, 2, 2, 3, 3], dtype=torch.int32)
     with emulated_gpu(), torch.no_grad(), torch.autocast("cpu", BF16):
         out = sk.grouped_linear(rows, weight, offsets)
-    read = {(int(a) - weight.data_ptr()) // 1024 for load, _ in Accesses.last.loads for a in load}
+    read = {(int(a) - weight.data_ptr()) // 1024 for load, *_ in Accesses.last.loads for a in load}
     assert read & set(range(6)) == {1, 4}
     oracle.assert_close(out[2], weight[4] @ rows[2], 1e-2)
 

@@ -7,6 +7,12 @@ from types import SimpleNamespace
 from bench.stand_in import EXTENSION_FUNCTIONS, GPUS, stand_in_gpu
 
 
+def _specialization(args):
+    """What Triton would have built into a compiled kernel, and the interpreter ignores."""
+    tensors = [(at, arg) for at, arg in enumerate(args) if hasattr(arg, "data_ptr")]
+    return [(at, tensor.dtype, tensor.data_ptr() % 16 == 0) for at, tensor in tensors]
+
+
 @contextlib.contextmanager
 def emulated_gpu(arch=90, multiprocessors=4):
     """Inside, the public API runs the kernels on CPU tensors. Yields the launches' names.
@@ -25,7 +31,10 @@ def emulated_gpu(arch=90, multiprocessors=4):
         return call
 
     def compile_kernel(kernel, args, constants, device):
+        compiled_for = _specialization(args)
+
         def run(programs, sizes, tensors, stream):
+            assert _specialization(tensors) == compiled_for, "compiled for other tensors"
             interpreter.run(kernel, programs, (*tensors, *sizes), constants)
 
         return lambda *launch: functools.partial(logged(kernel.fn.__name__, run), *launch)

@@ -28,7 +28,7 @@ class Accesses:
 
     def __init__(self, tensors):
         self.spans = [self._span(t) for t in tensors if t.numel()]
-        self.loads, self.stores = [], []
+        self.loads, self.stores, self.barriers = [], [], 0
 
     @staticmethod
     def _span(tensor):
@@ -42,21 +42,24 @@ class Accesses:
         if addresses.size:
             low, high = int(addresses.min()), int(addresses.max())
             assert any(a <= low and high <= b for a, b in self.spans), "access outside the tensors"
-            log.append((addresses, interpreter.interpreter_builder.grid_idx[0]))
+            log.append((addresses, interpreter.interpreter_builder.grid_idx[0], self.barriers))
 
     def check_races(self):
         if not self.stores:
             return
-        written = np.concatenate([addresses for addresses, _ in self.stores])
-        writer = np.concatenate([np.full(a.size, program) for a, program in self.stores])
+        sizes = [addresses.size for addresses, _, _ in self.stores]
+        written, writer, when = zip(*self.stores, strict=True)
+        written = np.concatenate(written)
         order = np.argsort(written, kind="stable")
-        written, writer = written[order], writer[order]
+        written = written[order]
+        writer, when = (np.repeat(values, sizes)[order] for values in (writer, when))
         clash = (written[1:] == written[:-1]) & (writer[1:] != writer[:-1])
         assert not clash.any(), "two programs write one address"
-        for addresses, program in self.loads:
+        for addresses, program, barriers in self.loads:
             at = np.searchsorted(written, addresses).clip(max=written.size - 1)
-            clash = (written[at] == addresses) & (writer[at] != program)
-            assert not clash.any(), "a program reads what another writes"
+            at = at[written[at] == addresses]
+            assert (writer[at] == program).all(), "a program reads what another writes"
+            assert (when[at] != barriers).all(), "no barrier between a store and a load"
 
 
 @functools.cache
@@ -89,6 +92,10 @@ def mend():
             Accesses.current.record(Accesses.current.stores, pointers, mask)
         return store(self, pointers, value, mask, *rest)
 
+    def create_barrier(self):
+        if Accesses.current:
+            Accesses.current.barriers += 1
+
     def patch_tensor_and_index(tensor, scope):
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
@@ -110,6 +117,7 @@ def mend():
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     tl.constexpr.__rmod__ = lambda self, other: tl.constexpr(other % self.value)
     InterpreterBuilder.cast_impl = cast_impl
+    InterpreterBuilder.create_barrier = create_barrier
     InterpreterBuilder.create_dot = create_dot
     InterpreterBuilder.create_masked_load = create_masked_load
     InterpreterBuilder.create_masked_store = create_masked_store
