@@ -46,11 +46,12 @@ def read_file(path: Path, *select: str) -> list[Facts]:
     for name, registers, stack in usage:
         mma = re.search(r"\b(UTCHMMA|HGMMA|HMMA)\b", code[name])
         loads, stores = _widths(code[name], "LDG|LDGSTS"), _widths(code[name], "STG")
+        spilled = (
+            int(stack) if re.search(r"\b(STL|LDL)\b", code[name]) else 0
+        )  # a frame can be unused
         readable = subprocess.check_output(["c++filt", "-p", name], text=True).strip()
         readable = re.sub(r"switch_kernels::|__nv_|__", "", readable)
-        facts.append(
-            Facts(readable, int(registers), int(stack), loads, stores, mma[1] if mma else "")
-        )
+        facts.append(Facts(readable, int(registers), spilled, loads, stores, mma[1] if mma else ""))
     return facts
 
 

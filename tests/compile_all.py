@@ -49,7 +49,7 @@ def assert_launched_as_triton_would(launches):
     constants = {"HEIGHT": 16, "WIDTH": 16, "STRIDES": (16, 16), "ROWS": 16, "COLUMNS": 16}
     constants |= {"DEPTH": 16, "num_stages": 2}
     Launcher(left.device).triton(outer_kernel, 3, tensors, sizes, **constants)
-    outer_kernel[(3,)](*tensors, *sizes, **constants)
+    outer_kernel[(3,)](*tensors, *sizes, enable_fp_fusion=True, **constants)
     assert launches[-1] == launches[-2]
 
 

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import triton
 
 from bench import audit, cubin, gpu_check, sweep
 from bench.__main__ import main
@@ -29,7 +28,6 @@ CASES = [
     Case("decode", 6, 32, 4, None, 16),
     Case("autocast", 16, 32, 4, 1.25, 16, "autocast"),
 ]
-needs_peers = pytest.mark.skipif(not peers.PEERS.exists(), reason="run `make peers`")
 
 
 def run_jobs(name, case, device=CPU):
@@ -51,21 +49,10 @@ def test_the_kernels_pass_the_benchmarks_checks(device, case):
     run_jobs("switch_kernels", case, device)
 
 
-@needs_peers
-@pytest.mark.xdist_group("peers")
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-@pytest.mark.parametrize("name", ["megatron", "te-permutation", "megablocks", "deepspeed"])
-def test_each_peer_gives_the_right_result(name, case, monkeypatch):
-    from tests.emulator import interpreter
-
-    def first_config(configs, **_):
-        return lambda kernel: triton.runtime.Autotuner(
-            kernel, kernel.arg_names, configs[:1], [], None, None
-        )
-
-    interpreter.mend()
-    monkeypatch.setattr(triton, "autotune", first_config)  # timing configs needs a GPU
-    run_jobs(name, case)
+@pytest.mark.skipif(not peers.PEERS.exists(), reason="run `make peers`")
+def test_each_peer_gives_the_right_result():
+    printed = run(sys.executable, "-m", "tests.check_peers", TRITON_INTERPRET="1")
+    assert printed.count(" is right") == 4
 
 
 class Ungated(Indexing):

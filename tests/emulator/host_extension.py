@@ -17,9 +17,9 @@ SANITIZE = "SWITCH_KERNELS_TEST_SANITIZE"
 
 
 def cuda_include():
-    """The CUDA headers, from the wheels that the `test` extra installs or from the toolkit."""
+    """The CUDA headers, from the toolkit or from the wheels that the `test` extra installs."""
     wheels = Path(sysconfig.get_path("purelib"), "nvidia", "cu13")
-    for home in (wheels, Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))):
+    for home in (Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")), wheels):
         if (home / "include" / "crt" / "host_defines.h").exists():
             return home / "include"
     raise RuntimeError("the emulator needs the CUDA headers: pip install '.[test]'")

@@ -21,6 +21,11 @@ def _round_to_bf16(values):
     return rounded.view(torch.uint16).numpy()
 
 
+def _as_bool(mask):
+    """A scalar comparison keeps its operands' type here, and Triton 3.9 refuses such a mask."""
+    return TensorHandle(mask.data.astype(bool), tl.int1)
+
+
 class Accesses:
     """One launch's loads and stores. Programs run in turn here, which would hide a race."""
 
@@ -85,12 +90,12 @@ def mend():
     def create_masked_load(self, pointers, mask, *rest):
         if Accesses.current:
             Accesses.current.record(Accesses.current.loads, pointers, mask)
-        return load(self, pointers, mask, *rest)
+        return load(self, pointers, _as_bool(mask), *rest)
 
     def create_masked_store(self, pointers, value, mask, *rest):
         if Accesses.current:
             Accesses.current.record(Accesses.current.stores, pointers, mask)
-        return store(self, pointers, value, mask, *rest)
+        return store(self, pointers, value, _as_bool(mask), *rest)
 
     def create_barrier(self):
         if Accesses.current:

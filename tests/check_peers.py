@@ -1,0 +1,23 @@
+"""Checks each peer's adapter on the CPU: `TRITON_INTERPRET=1 python -m tests.check_peers`.
+
+In a process of its own, since an importable DeepSpeed changes what transformers does.
+"""
+
+import triton
+
+from tests.emulator import interpreter
+from tests.test_bench import CASES, run_jobs
+
+
+def first_config(configs, **_):
+    """Timing the configs would need a GPU."""
+    return lambda jit: triton.runtime.Autotuner(jit, jit.arg_names, configs[:1], [], None, None)
+
+
+if __name__ == "__main__":
+    interpreter.mend()
+    triton.autotune = first_config
+    for name in ("megatron", "te-permutation", "megablocks", "deepspeed"):
+        for case in CASES:
+            run_jobs(name, case)
+        print(f"{name} is right")
