@@ -33,28 +33,25 @@ def stages(out: Path) -> dict[str, Stage]:
     tests = ["pytest", "--gpu", "-q", "-n", workers, "--dist", "worksteal", "--tb=short"]
     sanitize = ["compute-sanitizer", "--error-exitcode=1", "--tool"]
     tools = ("memcheck", "racecheck", "initcheck")
-    bench = [*python, "bench", "--random", "0", "--seconds", "0.05", "--out"]
+
+    def bench(name: str, seconds: int, options: str) -> dict[str, Stage]:
+        common = ["--random", "0", "--seconds", "0.05", "--out", str(out / f"{name}.json")]
+        return {name: Stage(seconds, [[*python, "bench", *common, *options.split()]], {})}
+
+    ours, compiled = "--contenders switch_kernels", "indexing-compiled megatron-compiled"
     return {
-        "build": Stage(50, [[*python, *install]], {}),
-        "tests": Stage(150, [[*python, *tests]], {}),
+        "build": Stage(45, [[*python, *install]], {}),
+        "tests": Stage(140, [[*python, *tests]], {}),
         # Without torch's allocator, each tensor is an allocation whose ends the sanitizer knows.
         "sanitizer": Stage(
-            60,
+            50,
             [[*sanitize, tool, *python, "tests.small_steps"] for tool in tools],
             {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
         ),
-        "bench": Stage(130, [[*bench, str(out / "bench.json"), "--no-compile"]], {}),
-        "bench-compiled": Stage(
-            80,
-            [
-                [
-                    *(*bench, str(out / "bench-compiled.json"), "--suites", "routing"),
-                    *("--cases", "base-8", "small", "base-128", "--contenders", "switch_kernels"),
-                    *("indexing-compiled", "megatron-compiled"),
-                ]
-            ],
-            {},
-        ),
+        **bench("routing", 90, "--suites routing --no-compile"),
+        **bench("ops", 25, f"--suites ops {ours} --cases base-128 wide"),
+        **bench("layer", 55, f"--suites layer hf {ours} te-permutation hf-patched hf-stock"),
+        **bench("compiled", 65, f"--suites routing {ours} {compiled} --cases base-8 small wide"),
     }
 
 

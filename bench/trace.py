@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from bench.cases import PRECISIONS, Case
 from bench.contenders.own import Kernels
 from bench.offline import Launch, offline_gpu
-from switch_kernels.kernels import Launcher
+from switch_kernels.kernels.launch import Launcher
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty"}
 

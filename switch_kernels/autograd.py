@@ -4,11 +4,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
+from torch.autograd import Function, forward_ad
+from torch.autograd.function import FunctionCtx
 
 from switch_kernels import ops
 
 Grads = tuple[Tensor | None, ...]
+
+
+def apply(function: type[Function], *args: Any) -> Any:
+    """`function.apply`, without its host time where nothing is differentiated, as in decoding."""
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or forward_ad._current_level >= 0:
+        return function.apply(*args)
+    return function.forward(FunctionCtx(), *args)
 
 
 def _refuse_second_derivative() -> None:

@@ -91,7 +91,9 @@ def dispatch(x: Tensor, routing: Routing) -> Tensor:
     """
     checks.dispatch(x, routing)
     if _use_kernels(x):
-        return autograd.Dispatch.apply(x, routing.token, routing.slot, options.compute_dtype(x))
+        return autograd.apply(
+            autograd.Dispatch, x, routing.token, routing.slot, options.compute_dtype(x)
+        )
     return reference.dispatch(x, routing)
 
 
@@ -102,8 +104,14 @@ def combine(expert_out: Tensor, routing: Routing, residual: Tensor | None = None
     """
     checks.combine(expert_out, routing, residual)
     if _use_kernels(expert_out, routing.gate, residual):
-        return autograd.Combine.apply(
-            expert_out, routing.gate, residual, routing.slot, routing.token, routing.shape
+        return autograd.apply(
+            autograd.Combine,
+            expert_out,
+            routing.gate,
+            residual,
+            routing.slot,
+            routing.token,
+            routing.shape,
         )
     return reference.combine(expert_out, routing, residual)
 
@@ -127,7 +135,7 @@ def grouped_linear(rows: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     # Inference leaves the cast to the op, which can then skip the weights of idle experts.
     if torch.is_grad_enabled() and weight.requires_grad:
         weight = weight.to(dtype)
-    return autograd.GroupedLinear.apply(rows.to(dtype), weight, offsets)
+    return autograd.apply(autograd.GroupedLinear, rows.to(dtype), weight, offsets)
 
 
 def implementation(device: torch.device | str) -> Literal["kernels", "reference"]:
@@ -148,6 +156,15 @@ def _route_kernels(
 ) -> tuple[Tensor, ...]:
     capacity = checks.MAX_ROWS if plan.capacity is None else min(plan.capacity, checks.MAX_ROWS)
     by_gate, packed = plan.priority == "gate", plan.layout == "packed"
-    return autograd.Route.apply(
-        x, weight, bias, plan.mask, capacity, plan.groups, by_gate, packed, buffer_dtype
+    return autograd.apply(
+        autograd.Route,
+        x,
+        weight,
+        bias,
+        plan.mask,
+        capacity,
+        plan.groups,
+        by_gate,
+        packed,
+        buffer_dtype,
     )

@@ -1,6 +1,6 @@
 """The ops in `torch.ops.switch_kernels`. Autograd lives above them, in the Functions.
 
-Each op has a `_new_*` function that checks its arguments and allocates its outputs. That is the
+Each op has a function that checks its arguments and allocates its outputs. That is the
 op's fake implementation, and the first step of its real one.
 """
 
@@ -53,19 +53,22 @@ def _define_kernel(schema: str, new_outputs: Callable[..., Any]) -> Any:
     return _define(schema, new_outputs, real)
 
 
-def _define_grouped(schema: str, check: Callable[..., tuple[int, ...]]) -> Any:
-    """An op that is the function of the same name in `kernels` or in `reference`."""
+def _define_grouped(schema: str, output_shape: Callable[..., tuple[int, ...]]) -> Any:
+    """An op that `reference` computes too, and that torch's `grouped_mm` sometimes can."""
     name = schema.partition("(")[0]
 
-    def real(first: Tensor, second: Tensor, offsets: Tensor) -> Any:
-        check(first, second, offsets)
-        if not backend.runs_kernels(first.device) or reference.has_float64(first, second):
-            return getattr(reference, name)(first, second, offsets)
-        kernels = _kernels()
-        with backend.device_guard(first.device):
-            return getattr(kernels, name)(kernels.Launcher(first.device), first, second, offsets)
+    def new_output(*args: Tensor) -> Tensor:
+        return args[0].new_empty(output_shape(*args))
 
-    return _define(schema, lambda *args: args[0].new_empty(check(*args)), real)
+    def real(*args: Tensor) -> Tensor:
+        if backend.runs_kernels(args[0].device) and not reference.has_float64(*args):
+            output_shape(*args)  # for its checks
+            return getattr(_kernels(), name)(new_output, *args)
+        out = new_output(*args)
+        getattr(reference, name)(out, *args)
+        return out
+
+    return _define(schema, new_output, real)
 
 
 def _new_routing(

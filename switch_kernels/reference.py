@@ -179,20 +179,18 @@ def _take_rows(source: Tensor, index: Tensor) -> Tensor:
     return torch.where(found.unsqueeze(-1), rows.view(*index.shape, source.shape[1]), 0)
 
 
-def grouped_matmul(rows: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
-    """`rows @ weight[i].T` over each expert's rows; zero after the last. Reads `offsets`."""
-    out = rows.new_zeros(rows.shape[0], weight.shape[1])
+def grouped_matmul(out: Tensor, rows: Tensor, weight: Tensor, offsets: Tensor) -> None:
+    """`out = rows @ weight[i].T` over each expert's rows; zero after the last. Reads `offsets`."""
+    out.zero_()
     for expert, span in _spans(offsets):
         torch.mm(rows[span], weight[expert].to(rows.dtype).T, out=out[span])
-    return out
 
 
-def grouped_outer(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
-    """`left.T @ right` over each expert's rows, stacked. Reads `offsets`."""
-    out = left.new_zeros(offsets.shape[0], left.shape[1], right.shape[1])
+def grouped_outer(out: Tensor, left: Tensor, right: Tensor, offsets: Tensor) -> None:
+    """`out[i] = left.T @ right` over each expert's rows. Reads `offsets`."""
+    out.zero_()
     for expert, span in _spans(offsets):
         torch.mm(left[span].T, right[span], out=out[expert])
-    return out
 
 
 def _spans(offsets: Tensor) -> list[tuple[int, slice]]:

@@ -7,7 +7,7 @@ import torch
 import triton
 
 import switch_kernels as sk
-from tests import oracle
+from tests import oracle, small_steps
 from tests.steps import BF16, DTYPES, FP32, check_step, name_of, router_inputs
 from tests.test_grouped import check_grouped
 from tests.test_layer import grads_of, make_layer
@@ -42,6 +42,12 @@ def test_no_host_sync_and_a_graph_replays_on_new_data(device, dtype, options):
         x.detach().normal_()
         graph.replay()
         assert all(map(torch.equal, replayed, grads_of(layer, x)))
+
+
+def test_the_sanitizers_steps(device, capsys):
+    """Also compiles their kernels ahead of the sanitizer, under which that is slow."""
+    small_steps.main(device.type)
+    assert "All steps are right." in capsys.readouterr().out
 
 
 def test_input_that_a_side_stream_produces_late(device):

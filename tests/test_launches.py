@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import switch_kernels as sk
 from switch_kernels import backend
@@ -108,3 +109,10 @@ def test_the_self_check_notices_a_wrong_result(monkeypatch):
 
     monkeypatch.setattr(sk, "combine", lambda *args, **kw: 1.1 * sk.reference.combine(*args, **kw))
     assert main() == 1
+
+
+@pytest.mark.kernels
+def test_forward_mode_is_refused_even_without_gradients(device):
+    logits = torch.randn(4, 2).to(device)
+    with torch.no_grad(), forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        sk.route_logits(forward_ad.make_dual(logits, logits))

@@ -2,13 +2,11 @@
 
 from switch_kernels.kernels.copies import combine, combine_backward, gather
 from switch_kernels.kernels.grouped import grouped_matmul, grouped_outer
-from switch_kernels.kernels.launch import Launcher
 from switch_kernels.kernels.replay import run
 from switch_kernels.kernels.router import route
 from switch_kernels.kernels.router_backward import logits_backward, route_backward
 
 __all__ = [
-    "Launcher",
     "combine",
     "combine_backward",
     "gather",

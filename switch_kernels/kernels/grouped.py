@@ -1,16 +1,21 @@
 """The experts' matmuls over runs of rows: torch's `grouped_mm` where it serves, else Triton."""
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from torch.nn import functional as F
 
-from switch_kernels.kernels import tuning
+from switch_kernels import backend
+from switch_kernels.kernels import replay, tuning
 from switch_kernels.kernels.launch import Launcher, block_for, cdiv, kernel
 from switch_kernels.kernels.outer import outer
 from switch_kernels.kernels.strides import as_rows
 from switch_kernels.kernels.tiles import row_span, rows_times_weight, store_tile
+
+NewOutput = Callable[..., Tensor]
 
 # From this many rows per expert, one cast of all weights costs less than a cast in every tile.
 _ROWS_WORTH_A_CAST = 64
@@ -76,49 +81,58 @@ def grouped_matmul_kernel(
 
 
 def _suits_torch(matrix: Tensor) -> bool:
-    """bf16, not empty, with one unit stride in its last two, and aligned to 16 bytes throughout."""
+    """Not empty, with one unit stride in its last two, and aligned to 16 bytes throughout."""
     *outer_strides, second, last = matrix.stride()
     rows, columns = matrix.shape[-2:]
     return (
-        matrix.dtype is torch.bfloat16
-        and rows > 0
+        rows > 0
         and ((last == 1 and second >= columns) or (second == 1 and last >= rows))
         and all(stride % 8 == 0 for stride in (*outer_strides, max(second, last), columns))
         and matrix.data_ptr() % 16 == 0
     )
 
 
-def _torch_serves(
-    launcher: Launcher, a: Tensor, b: Tensor, experts: int, capabilities: tuple[int, ...]
-) -> bool:
+def _torch_serves(a: Tensor, b: Tensor, offsets: Tensor, capabilities: tuple[int, ...]) -> bool:
     """Whether `grouped_mm` has a fast kernel. Otherwise it reads the offsets on the host."""
     return (
-        launcher.limits.capability[0] in capabilities
-        and experts < 1024
+        a.dtype is b.dtype is torch.bfloat16
+        and backend.limits(a.device).capability[0] in capabilities
+        and offsets.numel() < 1024
         and not torch.is_anomaly_enabled()  # which would report NaN in the unwritten unused rows
         and _suits_torch(a)
         and _suits_torch(b)
     )
 
 
-def grouped_matmul(launcher: Launcher, x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
+def grouped_matmul(new_output: NewOutput, x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     """`x @ weight[i].T` over each expert's rows, with the weight rounded to a 16-bit x's dtype."""
-    (length, inputs), (experts, outputs, _) = x.shape, weight.shape
-    offsets, per_expert = offsets.contiguous(), length // experts
-    if per_expert >= _ROWS_WORTH_A_CAST:
+    if x.dtype is not weight.dtype and len(x) >= _ROWS_WORTH_A_CAST * len(weight):
         weight = weight.to(x.dtype)
-    if x.stride(1) == 1 and _torch_serves(launcher, x, weight.mT, experts, (9, 10)):
-        return F.grouped_mm(x, weight.mT, offs=offsets)
+    if x.stride(1) == 1 and _torch_serves(x, weight.mT, offsets, (9, 10)):
+        return F.grouped_mm(x, weight.mT, offs=offsets.contiguous())
+    return replay.run(new_output, _fill_matmul, (x, weight, offsets))
 
-    out = x.new_empty(length, outputs)
+
+def grouped_outer(new_output: NewOutput, left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
+    """`left.T @ right` over each expert's rows, stacked. An idle expert gets zeros."""
+    # On Blackwell, grouped_mm has been reported to leave an idle expert's result non-zero.
+    if left.stride(1) == right.stride(1) == 1 and _torch_serves(left, right, offsets, (9,)):
+        return F.grouped_mm(left.T, right, offs=offsets.contiguous())
+    return replay.run(new_output, _fill_outer, (left, right, offsets))
+
+
+def _fill_matmul(
+    launcher: Launcher, out: Tensor, x: Tensor, weight: Tensor, offsets: Tensor
+) -> None:
+    (length, inputs), (experts, outputs, _) = x.shape, weight.shape
     x, _, stride = as_rows(x)
     split = tuning.needs_split(x.dtype, weight.dtype)
-    config = tuning.config("grouped_matmul", split, experts, per_expert)
+    config = tuning.config("grouped_matmul", split, experts, length // experts)
     columns = block_for(outputs, config.columns)
     launcher.triton(
         grouped_matmul_kernel,
         (length // config.rows + experts + 1) * cdiv(outputs, columns),
-        (x, weight, offsets, out),
+        (x, weight, offsets.contiguous(), out),
         (length,),
         EXPERTS=experts,
         INPUTS=inputs,
@@ -131,18 +145,11 @@ def grouped_matmul(launcher: Launcher, x: Tensor, weight: Tensor, offsets: Tenso
         num_warps=config.warps,
         num_stages=config.stages,
     )
-    return out
 
 
-def grouped_outer(launcher: Launcher, left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
-    """`left.T @ right` over each expert's rows, stacked. An idle expert gets zeros."""
-    experts, offsets = offsets.shape[0], offsets.contiguous()
-    row_major = left.stride(1) == right.stride(1) == 1
-    # On Blackwell, grouped_mm has been reported to leave an idle expert's result non-zero.
-    if row_major and _torch_serves(launcher, left, right, experts, (9,)):
-        return F.grouped_mm(left.T, right, offs=offsets)
-    out = left.new_empty(experts, left.shape[1], right.shape[1])
-    split = tuning.needs_split(left.dtype, right.dtype)
-    config = tuning.config("grouped_outer", split, experts, left.shape[0] // experts)
-    outer(launcher, out, left, right, config, offsets)
-    return out
+def _fill_outer(
+    launcher: Launcher, out: Tensor, left: Tensor, right: Tensor, offsets: Tensor
+) -> None:
+    split, experts = tuning.needs_split(left.dtype, right.dtype), len(offsets)
+    config = tuning.config("grouped_outer", split, experts, len(left) // experts)
+    outer(launcher, out, left, right, config, offsets.contiguous())
