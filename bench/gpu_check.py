@@ -40,8 +40,8 @@ def stages(out: Path) -> dict[str, Stage]:
 
     ours, compiled = "--contenders switch_kernels", "indexing-compiled megatron-compiled"
     return {
-        "build": Stage(45, [[*python, *install]], {}),
-        "tests": Stage(140, [[*python, *tests]], {}),
+        "build": Stage(70, [[*python, *install]], {}),
+        "tests": Stage(115, [[*python, *tests]], {}),
         # Without torch's allocator, each tensor is an allocation whose ends the sanitizer knows.
         "sanitizer": Stage(
             50,

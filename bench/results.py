@@ -138,5 +138,6 @@ class Results:
         axes.axvline(1, color="black")
         axes.set_xlabel("speed over the fastest other contender")
         axes.invert_yaxis()
+        axes.margins(x=0.1)
         figure.suptitle(self.title())
         figure.savefig(path)
