@@ -41,12 +41,10 @@ class ShardedSwitchLayer(SwitchLayer):
         if nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None:
             raise TypeError(NO_DDP)  # it was wrapped before it was sharded
         group = self.mesh.get_group(self.mesh.ndim - 1)
-        shards = {n: LocalShard.apply(p.to_local(), self.mesh) for n, p in self.named_parameters()}  # type: ignore[attr-defined]
-        weight, bias = (
-            GatherShards.apply(shards.pop(name), group) if name in shards else None
-            for name in ("router.weight", "router.bias")
-        )
-        buffer, routing = self._dispatch(x, weight, bias, mask=mask, **self._agreed_options(x))  # type: ignore[arg-type]
+        router, shards = self._local_shards(self.router), self._local_shards(self.experts)
+        weight = GatherShards.apply(router["weight"], group)
+        bias = GatherShards.apply(router["bias"], group) if "bias" in router else None
+        buffer, routing = self._dispatch(x, weight, bias, mask=mask, **self._agreed_options(x))
 
         sent, received, local_expert = _plan_exchange(routing, group)
         rows = buffer.flatten(0, -2)
@@ -57,6 +55,10 @@ class ShardedSwitchLayer(SwitchLayer):
         return SwitchOutput(
             combine(returned, routing, residual), self._global_loss(routing), routing
         )
+
+    def _local_shards(self, module: Any) -> dict[str, Tensor]:
+        parameters = module.named_parameters()
+        return {name: LocalShard.apply(p.to_local(), self.mesh) for name, p in parameters}
 
     def _agreed_options(self, x: Tensor) -> dict[str, Any]:
         """With a factor, the fullest rank sets C, so that none drops more than it would alone."""
@@ -79,7 +81,8 @@ class ShardedSwitchLayer(SwitchLayer):
         narrow = rows.dtype.itemsize == 2 and any(s.dtype != rows.dtype for s in shards.values())
         with torch.autocast(rows.device.type, rows.dtype) if narrow else contextlib.nullcontext():
             args = (dispatch(rows, routing), routing.offsets)
-            out = torch.func.functional_call(_WithoutHooks(self.experts), shards, args)
+            named = {f"experts.{name}": shard for name, shard in shards.items()}
+            out = torch.func.functional_call(_WithoutHooks(self.experts), named, args)
         return combine(out, routing)
 
     def _global_loss(self, routing: Routing) -> Tensor:

@@ -116,12 +116,13 @@ class Scales(nn.Module):
 
 
 def custom_experts_and_subclasses():
-    class Doubled(sk.SwitchLayer):
+    class Scaled(sk.SwitchLayer):
         def forward(self, x):
-            return 2 * super().forward(x).output
+            return self.factor * super().forward(x).output
 
-    whole, x = Doubled(16, 8, 4, capacity_factor=None, experts=Scales(4)), torch.randn(2, 9, 16)
-    sharded = sk.distributed.shard_experts(copy.deepcopy(whole), make_mesh())
+    whole, x = Scaled(16, 8, 4, capacity_factor=None, experts=Scales(4)), torch.randn(2, 9, 16)
+    whole.factor, mesh = nn.Parameter(torch.rand(16)), make_mesh()
+    sharded = fully_shard(sk.distributed.shard_experts(copy.deepcopy(whole), mesh), mesh=mesh)
     whole(x).square().mean().backward()
     sharded(x[dist.get_rank()]).square().mean().backward()
     assert_same_gradients(sharded, whole)
