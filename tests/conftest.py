@@ -64,6 +64,7 @@ def target(request):
             yield request.param
     else:
         yield request.param
+        torch.cuda.empty_cache()  # several workers share one GPU
 
 
 @pytest.fixture

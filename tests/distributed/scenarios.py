@@ -212,3 +212,19 @@ def unsharded_layer_under_ddp(emulated):
         with target(emulated):
             wrapped(x[dist.get_rank()]).backward()
     assert_same_gradients(wrapped, whole)
+
+
+def patched_model_under_fsdp():
+    from tests.test_hf import make_batch, make_pair
+
+    (stock, patched), batch, mesh = make_pair(expert_capacity=10), make_batch(), make_mesh()
+    for module in (*patched.encoder.block, *patched.decoder.block, patched):
+        fully_shard(module, mesh=mesh)
+    optimizers = [torch.optim.SGD(model.parameters(), 0.01) for model in (stock, patched)]
+    for _ in range(3):
+        losses = [model(**batch).loss for model in (stock, patched)]
+        torch.testing.assert_close(*losses)
+        for loss, optimizer in zip(losses, optimizers, strict=True):
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()

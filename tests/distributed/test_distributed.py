@@ -80,3 +80,7 @@ def test_refusals(ranks):
 @pytest.mark.parametrize("emulated", [False, True])
 def test_ddp_without_sharding(ranks, emulated):
     ranks[2].run(scenarios.unsharded_layer_under_ddp, emulated)
+
+
+def test_a_patched_hugging_face_model_under_fsdp(ranks):
+    ranks[2].run(scenarios.patched_model_under_fsdp)
