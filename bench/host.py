@@ -1,6 +1,7 @@
 """Times the host's share of a routing step, on tiny CPU tensors with the launches stubbed out."""
 
 import argparse
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -41,10 +42,7 @@ def _steps() -> tuple[Call, Call]:
     ours, weight = Kernels(_CASE, _CPU), draw_weight(_CASE, _CPU)
     x = draw_tokens(_CASE, weight)
     out = x.new_empty(_CASE.experts, _CASE.capacity, _CASE.width).requires_grad_()
-
-    def forward() -> tuple[Tensor, ...]:
-        buffer, (gate, aux_loss, plan) = ours.route_and_dispatch(x, weight)
-        return buffer, ours.combine(out, gate, plan), aux_loss
+    forward = functools.partial(ours.routing_step, x, weight, out)
 
     def idle() -> tuple[Tensor, ...]:
         return *_Idle.apply(x, weight), *_Idle.apply(out)

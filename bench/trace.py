@@ -92,8 +92,7 @@ def trace_step(case: Case, contender: type[Kernels] = Kernels, arch: int = 90) -
         _Aten(trace),
     ):
         with case.autocast(device):
-            buffer, (gate, aux_loss, plan) = ours.route_and_dispatch(x, weight)
-            y = ours.combine(expert_out, gate, plan)
+            outputs = ours.routing_step(x, weight, expert_out)
         if case.training:
-            torch.autograd.grad((buffer, y, aux_loss), (x, weight, expert_out), grads)
+            torch.autograd.grad(outputs, (x, weight, expert_out), grads)
     return trace

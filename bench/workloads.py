@@ -76,14 +76,9 @@ class _Data:
 
 
 def routing_jobs(name: str, case: Case, device: torch.device) -> Iterator[Job]:
-    """Route, dispatch, combine and the aux loss. Combine gets a buffer of its own."""
+    """Route, dispatch, combine and the aux loss."""
     data = _Data(name, case, device)
-
-    def forward(x: Tensor, weight: Tensor, expert_out: Tensor) -> tuple[Tensor, ...]:
-        buffer, routed = contender.route_and_dispatch(x, weight)
-        return buffer, contender.combine(expert_out, routed.gate, routed.plan), routed.aux_loss
-
-    contender, step = data.contender, prepared(forward, name, case, device)
+    step = prepared(data.contender.routing_step, name, case, device)
     inputs = [(x, data.weight, out) for x, out in zip(data.xs, data.outs, strict=True)]
     verify.routing_step(case, step, *inputs[0])
     calls = [both_directions(functools.partial(step, *args), args) for args in inputs]

@@ -40,6 +40,11 @@ class Contender(ABC):
         routed = self.route(x, weight)
         return self.dispatch(x, routed.plan), routed
 
+    def routing_step(self, x: Tensor, weight: Tensor, expert_out: Tensor) -> tuple[Tensor, ...]:
+        """The buffer, y and the aux loss. Combine gets a buffer of its own."""
+        buffer, (gate, aux_loss, plan) = self.route_and_dispatch(x, weight)
+        return buffer, self.combine(expert_out, gate, plan), aux_loss
+
     def aux_loss(self, probs: Tensor, counts: Tensor) -> Tensor:
         """For contenders that bring none."""
         return (probs.sum(0) * counts).sum() * (self.experts / self.tokens**2)
