@@ -74,11 +74,11 @@ def compile_kernel(
     A GPU with less shared memory gets fewer pipeline stages, which leaves the order of every
     sum as it is.
     """
-    # Fused multiply-adds are asked for by name: Triton 3.10 stops making them by default.
     for stages in range(constants.get("num_stages", 1), 0, -1):
         constants = {**constants, "num_stages": stages}
         if "STAGES" in constants:  # for a loop that must ask for its pipeline itself
             constants["STAGES"] = stages
+        # Fused multiply-adds are asked for by name: Triton 3.10 stops making them by default.
         compiled = kernel.warmup(*args, grid=(1,), enable_fp_fusion=True, **constants)
         if compiled.metadata.shared <= limits(device).shared_memory:
             break

@@ -1,9 +1,9 @@
 """Repeats an op's allocations and launches for arguments like those of an earlier call.
 
-Checking and planning take more host time than the kernels of a mid-sized step take on the GPU,
-and depend only on shapes, strides, dtypes, devices, alignment and plain values. So a function
-that fills an op's outputs must do so only through its `Launcher`. If it launches on a tensor that
-torch computed for it, such as a contiguous copy, the call is never replayed.
+Checking and planning cost host time, and depend only on shapes, strides, dtypes, devices,
+alignment and plain values. Since a replay repeats only the launches, a function that fills an
+op's outputs must do so through its `Launcher` alone. If it launches on a tensor that torch
+computed for it, such as a contiguous copy, the call is never replayed.
 """
 
 from collections.abc import Callable
