@@ -118,14 +118,20 @@ def draw_weight(case: Case, device: torch.device) -> Tensor:
     return weight.to(PRECISIONS[case.precision][1]).requires_grad_(case.training)
 
 
+def _lead(x: Tensor, weight: Tensor, choice: Tensor) -> Tensor:
+    """How far each token's chosen logit is above its others."""
+    logits = x @ weight.T
+    return logits.gather(1, choice) - logits.scatter(1, choice, -1).amax(1, keepdim=True)
+
+
 @torch.no_grad()
 def draw_tokens(case: Case, weight: Tensor) -> Tensor:
     """Random tokens whose best logit leads by about 1, so that 16-bit routers choose alike."""
-    weight, choice = weight.float(), draw_choices(case, weight.device)
+    weight, choice = weight.float(), draw_choices(case, weight.device)[:, None]
     x = torch.randn(case.tokens, case.width, device=weight.device)
     for _ in range(3):
-        logits = x @ weight.T
-        own = logits.gather(1, choice[:, None])
-        rival = logits.scatter(1, choice[:, None], -1).amax(1, keepdim=True)
-        x += (rival + 1 - own) * weight[choice]
+        x += (1 - _lead(x, weight, choice)) * weight[choice[:, 0]]
+    # At small widths some experts' rows nearly coincide, and their tokens stay close to a tie.
+    lead = _lead(x, weight, choice)
+    x = torch.where(lead > 0.25, x, x[lead.argmax()])
     return x.to(PRECISIONS[case.precision][0]).requires_grad_(case.training)

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from bench.cases import Case
+from bench.cases import PRECISIONS, Case
 
 Step = Callable[[Tensor, Tensor, Tensor], Sequence[Tensor]]
 
-_TOLERANCE = 0.06  # the peers' 16-bit routers need most of this
+_TOLERANCE = 0.06  # the peers' 16-bit routers reach about 0.01, and more on a handful of tokens
 
 
 def assert_close(name: str, actual: Tensor, expected: Tensor) -> None:
@@ -21,10 +21,11 @@ def assert_close(name: str, actual: Tensor, expected: Tensor) -> None:
         raise ArithmeticError(f"wrong result: {name} is off by {error / expected.norm():.1%}")
 
 
-def _kept(case: Case, y: Tensor, expert: Tensor) -> Tensor:
+def _kept(case: Case, y: Tensor, expert: Tensor, silent: int = 0) -> Tensor:
+    """The tokens with an output. Up to `silent` more may be kept, since their right one is zero."""
     kept, counts = y.detach().any(1), expert.bincount()
     least, most = (int(counts.clamp(max=case.capacity + extra).sum()) for extra in (0, 1))
-    if not least <= int(kept.sum()) <= most:  # some peers round the capacity up
+    if not least - silent <= int(kept.sum()) <= most:  # some peers round the capacity up
         raise ArithmeticError(f"wrong result: kept {int(kept.sum())} tokens, not {least}")
     return kept
 
@@ -62,19 +63,41 @@ def routing_step(case: Case, step: Step, x: Tensor, weight: Tensor, expert_out: 
         assert_close(name, ours, theirs)
 
 
+@torch.enable_grad()
+def _dropless_layer(
+    case: Case, x: Tensor, weights: Sequence[Tensor], grad: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each token's expert, output and gradient, in fp32 and one expert at a time.
+
+    The experts get inputs rounded as the contenders' are. A hidden unit near zero could otherwise
+    fall on the other side of the ReLU, where the gradient jumps.
+    """
+
+    def rounded(tensor: Tensor) -> Tensor:
+        return tensor.detach().to(PRECISIONS[case.precision][2]).float()
+
+    router, w_in, w_out = weights
+    x32 = _twin(x)
+    gate, expert = (x32 @ router.detach().float().T).softmax(1).max(1)
+    out, dx = torch.empty_like(x32), torch.empty_like(x32)
+    for index in expert.unique().tolist():
+        mine = expert == index
+        rows = rounded(x[mine]).requires_grad_()
+        result = (rows @ rounded(w_in[index]).T).relu() @ rounded(w_out[index]).T
+        out[mine] = result.detach()
+        dx[mine] = torch.autograd.grad(result, rows, gate[mine, None] * grad[mine])[0]
+    y = gate[:, None] * out
+    return expert, y.detach(), dx + torch.autograd.grad(y, x32, grad.float())[0]
+
+
 def layer_step(
     case: Case, layer: Callable[[Tensor], Sequence[Tensor]], x: Tensor, weights: Sequence[Tensor]
 ) -> None:
-    """Checks the output and x's gradient on the tokens of the first token's expert."""
+    """Checks the output and x's gradient of a layer with ReLU experts."""
     y = layer(x)[0]
-    router, x32 = weights[0].detach().float(), _twin(x)
-    with torch.enable_grad():
-        gate, expert = (x32 @ router.T).softmax(1).max(1)
-        rows = _kept(case, y, expert) & (expert == expert[0])
-        w_in, w_out = (weight[expert[0]].detach().to(y.dtype).float() for weight in weights[1:])
-        expected = gate[rows, None] * ((x32[rows] @ w_in.T).relu() @ w_out.T)
-    assert_close("y", y[rows], expected)
+    grad = torch.randn_like(y)
+    expert, expected_y, expected_dx = _dropless_layer(case, x, weights, grad)
+    kept = _kept(case, y, expert, silent=int((~expected_y.any(1)).sum()))[:, None]
+    assert_close("y", y, kept * expected_y)
     if case.training:
-        grad = torch.randn_like(y)
-        expected_dx = torch.autograd.grad(expected, x32, grad[rows].float())[0]
-        assert_close("dx", torch.autograd.grad(y, x, grad)[0][rows], expected_dx[rows])
+        assert_close("dx", torch.autograd.grad(y, x, grad)[0], kept * expected_dx)

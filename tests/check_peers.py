@@ -3,10 +3,11 @@
 In a process of its own, since an importable DeepSpeed changes what transformers does.
 """
 
+import torch
 import triton
 
 from tests.emulator import interpreter
-from tests.test_bench import CASES, run_jobs
+from tests.test_bench_checks import CASES, run_jobs
 
 
 def first_config(configs, **_):
@@ -15,6 +16,7 @@ def first_config(configs, **_):
 
 
 if __name__ == "__main__":
+    torch.manual_seed(0)
     interpreter.mend()
     triton.autotune = first_config
     for name in ("megatron", "te-permutation", "megablocks", "deepspeed"):

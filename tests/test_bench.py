@@ -11,48 +11,17 @@ import torch
 
 from bench import audit, cubin, gpu_check, sweep
 from bench.__main__ import main
-from bench.cases import Case, parse_case, random_cases
-from bench.contenders import CONTENDERS, peers
+from bench.cases import parse_case, random_cases
+from bench.contenders import CONTENDERS
 from bench.contenders.own import Indexing
-from bench.layers import layer_jobs
 from bench.timing import Timing
 from bench.trace import Trace
-from bench.workloads import least_bytes, op_jobs, routing_jobs
+from bench.workloads import least_bytes
 from switch_kernels.kernels import tuning
 from tests.emulator import emulated_gpu
 from tests.processes import run
 
 CPU = torch.device("cpu")
-CASES = [
-    Case("dropping", 21, 32, 4, 1.1, 16, skewed=True),
-    Case("decode", 6, 32, 4, None, 16),
-    Case("autocast", 16, 32, 4, 1.25, 16, "autocast"),
-]
-
-
-def run_jobs(name, case, device=CPU):
-    """Building a job checks the contender's result."""
-    with torch.set_grad_enabled(case.training):
-        jobs = [
-            job
-            for suite in (routing_jobs, op_jobs, layer_jobs)
-            for job in suite(name, case, device)
-        ]
-        for job in jobs:
-            assert all(tensor is None or tensor.isfinite().all() for tensor in job.calls[0]())
-    assert len(jobs) == (8 if case.training else 5)
-
-
-@pytest.mark.kernels
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_the_kernels_pass_the_benchmarks_checks(device, case):
-    run_jobs("switch_kernels", case, device)
-
-
-@pytest.mark.skipif(not peers.PEERS.exists(), reason="run `make peers`")
-def test_each_peer_gives_the_right_result():
-    printed = run(sys.executable, "-m", "tests.check_peers", TRITON_INTERPRET="1")
-    assert printed.count(" is right") == 4
 
 
 class Ungated(Indexing):
