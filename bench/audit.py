@@ -12,6 +12,7 @@ from tqdm import tqdm
 import switch_kernels as sk
 from bench import cubin
 from bench.cases import CASES, PRECISIONS, Case, draw_choices, parse_case
+from bench.contenders.own import Jittered, Kernels
 from bench.results import environment, table, write_json
 from bench.trace import Trace, trace_step
 from switch_kernels import backend
@@ -85,11 +86,15 @@ def _expert_flops(case: Case) -> Record:
 def audit(shapes: list[Case], precisions: list[str]) -> tuple[dict[str, list[Record]], list[str]]:
     """The tables, and the faults."""
     steps, kernels, faults = [], [], []
-    cases = [
-        dataclasses.replace(s, precision=precision) for precision in precisions for s in shapes
+    runs = [
+        (dataclasses.replace(shape, name=shape.name + suffix, precision=precision), contender)
+        for precision in precisions
+        for suffix, contender in (("", Kernels), (" with jitter", Jittered))
+        for shape in shapes
+        if shape.training or contender is Kernels
     ]
-    for case in tqdm(cases, unit="case"):
-        trace = trace_step(case)
+    for case, contender in tqdm(runs, unit="case"):
+        trace = trace_step(case, contender)
         faults += step_faults(trace)
         steps.append(
             {

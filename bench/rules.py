@@ -23,7 +23,11 @@ def typical_sizes(rule: Rule) -> tuple[int, int]:
 
 
 def typical_call(
-    rule: Rule, new: Callable[..., Tensor], device: torch.device, width: int = 1024
+    rule: Rule,
+    new: Callable[..., Tensor],
+    device: torch.device,
+    width: int = 1024,
+    jitter: float = 0.0,
 ) -> Callable[[], Any]:
     """Runs the op that reads the rule, on tensors from `new`, such as `torch.randn`."""
     experts, tokens = typical_sizes(rule)
@@ -38,13 +42,14 @@ def typical_call(
         weights = new(experts, 4 * width, width, dtype=dtype, device=device)
         return lambda: ops.grouped_matmul(rows, weights, offsets)
 
+    noise = (torch.zeros((), dtype=torch.int32, device=device) if jitter else None, jitter)
     options = (None, None, max(1, tokens // experts), 1, False, False)
     if rule.kernel == "route_logits":
         logits = new(tokens, experts, dtype=FP32, device=device)
-        return lambda: ops.route(logits, None, *options)[1]
+        return lambda: ops.route(logits, None, *options, None, 0.0)[1]
     x, weight = (new(n, width, dtype=dtype, device=device) for n in (tokens, experts))
     if rule.kernel in ("route", "logits"):
-        return lambda: ops.route(x, weight, *options)[4]
+        return lambda: ops.route(x, weight, *options, *noise)[4]
 
     logits, grad = (
         new(tokens, experts, dtype=FP32, device=device),
@@ -55,5 +60,5 @@ def typical_call(
     grad_gate, grad_aux_loss = new(tokens, device=device), new((), device=device)
     routing = (logits, slot % experts, counts, grad_gate, None, None, grad_aux_loss, None)
     need_x = rule.kernel == "input_grad"
-    args = (x, weight, slot, grad, False, need_x, not need_x, *routing)
+    args = (x, weight, slot, grad, *noise, False, need_x, not need_x, *routing)
     return lambda: ops.route_backward(*args)[1 if need_x else 2]

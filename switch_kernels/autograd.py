@@ -32,7 +32,7 @@ def _refuse_second_derivative() -> None:
 class Route(Function):
     """`Routing`'s tensors, followed by the buffer if a dtype is given for it.
 
-    Without a weight, x holds the logits.
+    Without a weight, x holds the logits. With a seed, the router's input is jittered.
     """
 
     @staticmethod
@@ -46,17 +46,19 @@ class Route(Function):
         groups: int,
         by_gate: bool,
         packed: bool,
+        seed: Tensor | None,
+        jitter: float,
         buffer_dtype: torch.dtype | None,
     ) -> tuple[Tensor, ...]:
-        out = ops.route(x, weight, bias, mask, capacity, groups, by_gate, packed)
+        out = ops.route(x, weight, bias, mask, capacity, groups, by_gate, packed, seed, jitter)
         expert, _, slot, token, logits, counts = out[:6]
         ctx.set_materialize_grads(False)
         if weight is None:
             ctx.save_for_backward(logits, expert, counts)
             ctx.shape, ctx.dtype = x.shape, x.dtype
         else:
-            ctx.save_for_backward(logits, expert, counts, x, weight, slot)
-            ctx.masked = mask is not None
+            ctx.save_for_backward(logits, expert, counts, x, weight, slot, seed)
+            ctx.jitter, ctx.masked = jitter, mask is not None
         if buffer_dtype is None:
             return tuple(out)
         return (*out, ops.gather(x, token, buffer_dtype))
@@ -68,17 +70,27 @@ class Route(Function):
         # gate, logits, prob_sum, aux_loss and z_loss are the differentiable fields.
         routing = (logits, expert, counts, grads[1], grads[4], grads[8], grads[9], grads[10])
         if not router:
-            return (ops.logits_backward(*routing, ctx.dtype).view(ctx.shape), *[None] * 8)
+            return (ops.logits_backward(*routing, ctx.dtype).view(ctx.shape), *[None] * 10)
+        x, weight, slot, seed = router
         need_x, need_weight, need_bias = ctx.needs_input_grad[:3]
         grad_buffer = grads[11] if len(grads) > 11 else None
         grad_logits, grad_x, grad_weight = ops.route_backward(
-            *router, grad_buffer, ctx.masked, need_x, need_weight, *routing
+            x,
+            weight,
+            slot,
+            grad_buffer,
+            seed,
+            ctx.jitter,
+            ctx.masked,
+            need_x,
+            need_weight,
+            *routing,
         )
         return (
             grad_x if need_x else None,
             grad_weight if need_weight else None,
             grad_logits.sum(0, dtype=torch.float32) if need_bias else None,
-            *[None] * 6,
+            *[None] * 8,
         )
 
 

@@ -11,8 +11,8 @@ import torch
 
 # One launch, given its tensors and a stream.
 Step = Callable[[Sequence[Any], int], None]
-# A compiled Triton kernel, which makes a step from a program count and the int32 sizes.
-Compiled = Callable[[int, tuple[int, ...]], Step]
+# A compiled Triton kernel, which makes a step from a program count and its run-time numbers.
+Compiled = Callable[[int, tuple[float, ...]], Step]
 
 _NO_GUARD = contextlib.nullcontext()
 
@@ -84,8 +84,8 @@ def compile_kernel(
             break
     trailing = [constants[name] for name in kernel.arg_names[len(args) :]]
 
-    def make_step(programs: int, sizes: tuple[int, ...]) -> Step:
-        launch, rest = compiled[programs, 1, 1], (*sizes, *trailing)
+    def make_step(programs: int, numbers: tuple[float, ...]) -> Step:
+        launch, rest = compiled[programs, 1, 1], (*numbers, *trailing)
         return lambda tensors, stream: launch(*tensors, *rest, stream=stream)
 
     return make_step

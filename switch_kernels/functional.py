@@ -75,12 +75,31 @@ def route_and_dispatch(
     layout: Layout = "padded",
 ) -> tuple[Tensor, Routing]:
     """`route` and then `dispatch`, as `(buffer, routing)`. Backward writes x's gradient once."""
+    return dispatch_with_jitter(
+        x, weight, bias, 0.0, capacity_factor, capacity, mask, group_size, priority, layout
+    )
+
+
+def dispatch_with_jitter(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    jitter: float,
+    capacity_factor: float | None = None,
+    capacity: int | None = None,
+    mask: Tensor | None = None,
+    group_size: int | None = None,
+    priority: Priority = "position",
+    layout: Layout = "padded",
+) -> tuple[Tensor, Routing]:
+    """`route_and_dispatch`, with the router's input times U(1 - jitter, 1 + jitter)."""
     experts = checks.router(x, weight, bias)
     plan = options.plan(x, experts, capacity_factor, capacity, mask, group_size, priority, layout)
     if _use_kernels(x, weight, bias):
-        *tensors, buffer = _route_kernels(x, weight, bias, plan, options.compute_dtype(x))
+        *tensors, buffer = _route_kernels(x, weight, bias, plan, options.compute_dtype(x), jitter)
         return buffer, plan.routing(*tensors)
-    routing = reference.follow_plan(reference.router_logits(x, weight, bias, mask), plan)
+    logits = reference.router_logits(reference.jittered(x, jitter), weight, bias, mask)
+    routing = reference.follow_plan(logits, plan)
     return reference.dispatch(x, routing), routing
 
 
@@ -153,9 +172,12 @@ def _route_kernels(
     bias: Tensor | None,
     plan: Plan,
     buffer_dtype: torch.dtype | None,
+    jitter: float = 0.0,
 ) -> tuple[Tensor, ...]:
     capacity = checks.MAX_ROWS if plan.capacity is None else min(plan.capacity, checks.MAX_ROWS)
     by_gate, packed = plan.priority == "gate", plan.layout == "packed"
+    # Drawn on the device, so that each replay of a CUDA graph gets new noise.
+    seed = torch.randint(2**31 - 1, (), dtype=torch.int32, device=x.device) if jitter else None
     return autograd.apply(
         autograd.Route,
         x,
@@ -166,5 +188,7 @@ def _route_kernels(
         plan.groups,
         by_gate,
         packed,
+        seed,
+        jitter,
         buffer_dtype,
     )

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from switch_kernels import checks
 from switch_kernels.experts import Activation, Experts
-from switch_kernels.functional import combine, dispatch, route, route_and_dispatch
+from switch_kernels.functional import combine, dispatch_with_jitter
 from switch_kernels.initialisation import init_weight
 from switch_kernels.routing import Priority, Routing
 
@@ -45,18 +45,6 @@ class Router(nn.Module):
     def extra_repr(self) -> str:
         experts, d_model = self.weight.shape
         return f"d_model={d_model}, num_experts={experts}, bias={self.bias is not None}"
-
-
-def dispatch_with_jitter(
-    x: Tensor, weight: Tensor, bias: Tensor | None, jitter: float, **options: Any
-) -> tuple[Tensor, Routing]:
-    """`route_and_dispatch`, with the router's input times U(1 - jitter, 1 + jitter)."""
-    if not jitter:
-        return route_and_dispatch(x, weight, bias, **options)
-    # In bf16, a jitter of 0.01 would leave four distinct factors.
-    noise = torch.empty_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
-    routing = route(x * noise.uniform_(1 - jitter, 1 + jitter), weight, bias, **options)
-    return dispatch(x, routing), routing
 
 
 class SwitchLayer(nn.Module):

@@ -80,15 +80,18 @@ def _new_routing(
     groups: int,
     by_gate: bool,
     packed: bool,
+    seed: Tensor | None,
+    jitter: float,
 ) -> tuple[Tensor, ...]:
     """`Routing`'s tensors, in order. Without a weight, x holds the logits."""
     if weight is not None:
         experts = checks.router(x, weight, bias, KERNEL_FLOATS)
-    elif bias is None:
+    elif bias is None and seed is None:
         experts = checks.logits(x, KERNEL_FLOATS)
     else:
-        raise ValueError("bias needs a weight, got weight=None")
+        raise ValueError("bias and seed need a weight, got weight=None")
     checks.mask(mask, x)
+    _check_jitter(seed, jitter, x.device)
     tokens = x.numel() // x.shape[-1]
     checks.count("capacity", capacity, most=checks.MAX_ROWS)
     checks.count("groups", groups, 0 if tokens == 0 else 1, checks.MAX_ROWS)
@@ -103,6 +106,14 @@ def _new_routing(
     per_token = (expert, gate, ints(tokens), token, floats(tokens, experts))
     per_expert = (ints(experts), ints(experts), ints(experts), floats(experts))
     return (*per_token, *per_expert, floats(()), floats(()))
+
+
+def _check_jitter(seed: Tensor | None, jitter: float, device: torch.device) -> None:
+    if seed is not None:
+        checks.tensor("seed", seed, INDEX, (), device)
+        checks.number("jitter", jitter)
+    elif jitter:
+        raise ValueError(f"jitter={jitter} needs a seed, got seed=None")
 
 
 def _new_logits_grad(
@@ -128,6 +139,8 @@ def _new_route_grads(
     weight: Tensor,
     slot: Tensor,
     grad_buffer: Tensor | None,
+    seed: Tensor | None,
+    jitter: float,
     masked: bool,
     need_x: bool,
     need_weight: bool,
@@ -140,6 +153,7 @@ def _new_route_grads(
     tokens = x.numel() // width
     checks.tensor("logits", logits, _FP32, (tokens, experts), device)
     checks.tensor("slot", slot, INDEX, (tokens,), device)
+    _check_jitter(seed, jitter, device)
     if grad_buffer is not None:
         checks.rows("grad_buffer", grad_buffer, KERNEL_FLOATS, device)
         checks.width("grad_buffer", grad_buffer, width)
@@ -212,12 +226,13 @@ def _check_grouped_rows(name: str, rows: Tensor, offsets: Tensor) -> None:
 
 route = _define_kernel(
     "route(Tensor x, Tensor? weight, Tensor? bias, Tensor? mask, SymInt capacity, SymInt groups, "
-    f"bool by_gate, bool packed) -> ({', '.join(['Tensor'] * 11)})",
+    f"bool by_gate, bool packed, Tensor? seed, float jitter) -> ({', '.join(['Tensor'] * 11)})",
     _new_routing,
 )
 route_backward = _define_kernel(
-    "route_backward(Tensor x, Tensor weight, Tensor slot, Tensor? grad_buffer, bool masked, "
-    f"bool need_x, bool need_weight, {_ROUTING_GRADS}) -> (Tensor, Tensor, Tensor)",
+    "route_backward(Tensor x, Tensor weight, Tensor slot, Tensor? grad_buffer, Tensor? seed, "
+    f"float jitter, bool masked, bool need_x, bool need_weight, {_ROUTING_GRADS}) "
+    "-> (Tensor, Tensor, Tensor)",
     _new_route_grads,
 )
 logits_backward = _define_kernel(

@@ -88,6 +88,14 @@ def combine(expert_out: Tensor, routing: Routing, residual: Tensor | None = None
     return (y + residual).to(torch.promote_types(expert_out.dtype, residual.dtype))
 
 
+def jittered(x: Tensor, jitter: float) -> Tensor:
+    """x times U(1 - jitter, 1 + jitter), in fp32 or wider. The kernels draw other values."""
+    if not jitter:
+        return x
+    noise = torch.empty_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
+    return x * noise.uniform_(1 - jitter, 1 + jitter)
+
+
 def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None) -> Tensor:
     """`x @ weight.T + bias` in fp32, or in float64 if an input is."""
     if mask is not None:

@@ -7,10 +7,10 @@ import sys
 
 import torch
 
-import switch_kernels as sk
 from bench import cubin
 from bench.offline import offline_gpu
 from bench.rules import typical_call, typical_sizes
+from switch_kernels.functional import dispatch_with_jitter
 from switch_kernels.kernels import tuning
 from tests.steps import BF16, FP16, FP32
 
@@ -18,7 +18,8 @@ from tests.steps import BF16, FP16, FP32
 def every_rule():
     for rule in tuning.table:
         assert tuning.find_rule(rule.kernel, rule.split, *typical_sizes(rule)) == rule
-        typical_call(rule, torch.empty, torch.device("cpu"))()
+        for jitter in (0.0, 0.01):
+            typical_call(rule, torch.empty, torch.device("cpu"), jitter=jitter)()
 
 
 def every_option():
@@ -32,9 +33,10 @@ def every_option():
         x = torch.empty(tokens, width, dtype=dtypes[0], requires_grad=True)
         weight = torch.empty(width, experts, dtype=dtypes[1], requires_grad=True)
         bias, mask = torch.empty(experts, requires_grad=True), torch.empty(tokens, dtype=torch.bool)
-        buffer, r = sk.route_and_dispatch(x, weight.T, bias, mask=mask, **options)
-        outputs = (buffer, r.gate, r.logits, r.prob_sum, r.aux_loss, r.z_loss)
-        torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
+        for jitter in (0.0, 0.01):
+            buffer, r = dispatch_with_jitter(x, weight.T, bias, jitter, 1.25, mask=mask, **options)
+            outputs = (buffer, r.gate, r.logits, r.prob_sum, r.aux_loss, r.z_loss)
+            torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
     weight, offsets = torch.empty(4096, 7, 9), torch.empty(4096, dtype=torch.int32)
     torch.ops.switch_kernels.grouped_matmul(torch.empty(5, 9, dtype=BF16), weight, offsets)
 
@@ -45,7 +47,7 @@ def assert_launched_as_triton_would(launches):
     from switch_kernels.kernels.outer import outer_kernel
 
     left = torch.empty(64, 16)
-    tensors, sizes = (left, left.clone(), None, None, torch.empty(1, 16, 16)), (64, 1)
+    tensors, sizes = (left, left.clone(), None, None, None, torch.empty(1, 16, 16)), (64, 1, 0.0)
     constants = {"HEIGHT": 16, "WIDTH": 16, "STRIDES": (16, 16), "ROWS": 16, "COLUMNS": 16}
     constants |= {"DEPTH": 16, "num_stages": 2}
     Launcher(left.device).triton(outer_kernel, 3, tensors, sizes, **constants)

@@ -14,6 +14,7 @@ from tests.test_step import offset_by_one
 def main(device):
     check_step(*router_inputs((70, 72), 8, device, BF16))
     check_step(*router_inputs((9, 7), 3, device, BF16), layout="packed", fused=False)
+    check_step(*router_inputs((70, 24), 8, device, BF16), jitter=0.5)
     mask = torch.arange(36, device=device) % 5 > 0
     check_step(*router_inputs((36, 16), 130, device), mask=mask, group_size=12, priority="gate")
     check_grouped([3, 0, 18], 2, 12, 20, FP16, device)

@@ -3,6 +3,7 @@
 import torch
 
 import switch_kernels as sk
+from switch_kernels.functional import dispatch_with_jitter
 from tests import oracle
 
 BF16, FP16, FP32 = DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -30,6 +31,15 @@ def logits_for(choices, experts, device):
     return torch.nn.functional.one_hot(torch.as_tensor(choices), experts).float().to(device)
 
 
+def read_noise(shape, device, jitter, seed):
+    """The factors that jitter draws under this seed: the logits of ones under an identity."""
+    torch.manual_seed(seed)
+    ones, identity = torch.ones(shape, device=device), torch.eye(shape[-1], device=device)
+    return (
+        dispatch_with_jitter(ones, identity, None, jitter, capacity=1)[1].logits.view(shape).cpu()
+    )
+
+
 def assert_routing(routing, expected):
     assert routing.capacity == expected.capacity
     assert routing.token.shape == expected.buffer_shape
@@ -41,10 +51,18 @@ def assert_routing(routing, expected):
         oracle.assert_close(getattr(routing, name), getattr(expected, name), 1e-4, name, floor=0.1)
 
 
-def check_step(x, weight, bias=None, *, fused=True, residual=None, lay_out=None, **options):
+def check_step(
+    x, weight, bias=None, *, fused=True, residual=None, lay_out=None, jitter=0, **options
+):
     """Without a weight, x holds the logits. `lay_out` gives a new tensor its strides."""
     lay_out = lay_out or (lambda tensor: tensor)
-    if weight is not None and fused:
+    noise = 1
+    if jitter:
+        seed, options = int(torch.randint(2**31, ())), {"capacity_factor": 1.25, **options}
+        noise = read_noise(x.shape, x.device, jitter, seed)
+        torch.manual_seed(seed)
+        buffer, routing = dispatch_with_jitter(x, weight, bias, jitter, **options)
+    elif weight is not None and fused:
         buffer, routing = sk.route_and_dispatch(x, weight, bias, **options)
     else:
         route = sk.route_logits if weight is None else sk.route
@@ -59,7 +77,7 @@ def check_step(x, weight, bias=None, *, fused=True, residual=None, lay_out=None,
     inputs = {"x": x, "weight": weight, "bias": bias, "out": expert_out, "residual": residual}
     inputs = {name: tensor for name, tensor in inputs.items() if tensor is not None}
     twins = {name: oracle.leaf(tensor) for name, tensor in inputs.items()}
-    logits = twins["x"]
+    logits = twins["x"] * noise
     if weight is not None:
         logits = oracle.logits(logits, twins["weight"], twins.get("bias"), options.get("mask"))
     expected = oracle.route(logits, routing, **options)

@@ -64,9 +64,10 @@ def op_samples(device):
     buffer, r = sk.route_and_dispatch(x, weight)
     grads = (r.logits, r.expert, r.counts, r.gate, r.logits, r.prob_sum, r.aux_loss, r.z_loss)
     rows, mask = buffer.flatten(0, 1), x[..., 0] > 0
+    noise = (torch.tensor(7, dtype=torch.int32, device=device), 0.1)
     return {
-        "route": (x, weight, weight[:, 0].clone(), mask, 2, 2, True, False),
-        "route_backward": (x, weight, r.slot, buffer, True, True, True, *grads),
+        "route": (x, weight, weight[:, 0].clone(), mask, 2, 2, True, False, *noise),
+        "route_backward": (x, weight, r.slot, buffer, *noise, True, True, True, *grads),
         "logits_backward": (*grads, BF16),
         "gather": (x, r.token, BF16),
         "combine": (buffer, r.slot.view(2, 5), r.gate, x),

@@ -150,7 +150,20 @@ def test_direct_op_calls_check_every_tensor(name):
 )
 def test_direct_route_checks_its_sizes(sizes, message):
     route = torch.ops.switch_kernels.route
-    assert_refused(lambda: route(X, WEIGHT, None, None, *sizes, False, False), message)
+    assert_refused(lambda: route(X, WEIGHT, None, None, *sizes, False, False, None, 0.0), message)
+
+
+@pytest.mark.parametrize(
+    ("weight", "seeded", "jitter", "message"),
+    [
+        (WEIGHT, False, 0.1, "jitter=0.1 needs a seed"),
+        (WEIGHT, True, -0.1, "jitter must be in"),
+        (None, True, 0.1, "seed need a weight"),
+    ],
+)
+def test_direct_route_checks_its_jitter(weight, seeded, jitter, message):
+    route, seed = torch.ops.switch_kernels.route, torch.tensor(1).int() if seeded else None
+    assert_refused(lambda: route(X, weight, None, None, 2, 1, False, False, seed, jitter), message)
 
 
 def test_direct_op_calls_need_a_gpu():

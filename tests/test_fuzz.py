@@ -95,6 +95,8 @@ def test_routing_steps(device, rng):
         None if tensor is None else lay_out(tensor.detach()).requires_grad_()
         for tensor in (x, None if from_logits else weight, bias, residual)
     )
+    if weight is not None and rng.random() < 0.2:
+        options["jitter"] = rng.choice([0.01, 0.5])
     hypothesis.note(f"T={tokens} d={width} N={experts} {x.dtype} {options}")
     check_step(
         x, weight, bias, fused=rng.random() < 0.7, residual=residual, lay_out=lay_out, **options

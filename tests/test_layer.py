@@ -91,19 +91,6 @@ def test_the_loss_is_one_hundredth_for_uniform_routing(device):
     assert layer(torch.eye(4, device=device)).loss.item() == pytest.approx(0.01)
 
 
-def test_jitter_reaches_the_router_alone(device):
-    layer = sk.SwitchLayer(4, 8, 4, jitter=0.1, capacity=40, experts=Recording(), device=device)
-    nn.init.eye_(layer.router.weight)
-    x = torch.randn(40, 4).to(device)
-    before = x.clone()
-    routing = layer(x).routing
-    assert torch.equal(x, before)
-    assert torch.equal(layer.experts.rows[routing.slot], x)
-    noise = routing.logits / x
-    assert 0.899 < noise.min() < 0.92
-    assert 1.08 < noise.max() < 1.101
-
-
 def test_dropout_is_random_in_training_and_keeps_the_mean(device):
     layer, x = make_layer(device, dropout=0.5, capacity=400), torch.randn(16).to(device)
     outputs = layer(x.expand(400, 16)).output

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 import switch_kernels as sk
 from bench.contenders.base import Contender, Routed
+from switch_kernels.functional import dispatch_with_jitter
 
 
 class Kernels(Contender):
@@ -31,6 +32,14 @@ class Kernels(Contender):
 
     def route_and_dispatch(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Routed]:
         buffer, routing = self.api.route_and_dispatch(x, weight, **self._options())
+        return buffer, Routed(routing.gate, routing.aux_loss, routing)
+
+
+class Jittered(Kernels):
+    """As the layer routes in training, with the paper's jitter. For the audit."""
+
+    def route_and_dispatch(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Routed]:
+        buffer, routing = dispatch_with_jitter(x, weight, None, 0.01, **self._options())
         return buffer, Routed(routing.gate, routing.aux_loss, routing)
 
 

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from transformers.models.switch_transformers import modeling_switch_transformers as stock
 
 from switch_kernels import checks
-from switch_kernels.functional import combine, grouped_linear
+from switch_kernels.functional import combine, dispatch_with_jitter, grouped_linear
 from switch_kernels.hf.stacking import Stack, stacked
-from switch_kernels.layer import dispatch_with_jitter
 from switch_kernels.options import compute_dtype
 from switch_kernels.routing import Routing
 

@@ -27,6 +27,8 @@ def _logits(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    seed: tl.tensor,
+    jitter: tl.tensor,
     token: tl.tensor,
     real: tl.tensor,
     experts: tl.tensor,
@@ -35,9 +37,9 @@ def _logits(
     STRIDES: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """`x @ weight.T + bias`, zero for padding."""
+    """`x @ weight.T + bias`, zero for padding. With a seed, x is jittered."""
     logits = rows_times_weight(
-        x, token, real, weight, experts, WIDTH, EXPERTS, STRIDES, DEPTH, NARROW=False
+        x, token, real, weight, experts, WIDTH, EXPERTS, STRIDES, DEPTH, False, seed, jitter
     )
     if bias is not None:
         logits += tl.load(bias + experts, mask=experts < EXPERTS, other=0.0).to(tl.float32)[None, :]
@@ -50,8 +52,10 @@ def logits_kernel(
     weight: tl.tensor,
     bias: tl.tensor,
     mask: tl.tensor,
+    seed: tl.tensor,
     logits: tl.tensor,
     tokens: tl.int32,
+    jitter: tl.float32,
     WIDTH: tl.constexpr,
     EXPERTS: tl.constexpr,
     STRIDES: tl.constexpr,
@@ -61,11 +65,13 @@ def logits_kernel(
 ) -> None:
     """`logits [T, N] = x [T, d] @ weight.T + bias`, for more experts than one tile holds.
 
-    A program owns `ROWS` tokens and `COLUMNS` experts. `bias` and `mask` may be None.
+    A program owns `ROWS` tokens and `COLUMNS` experts. `bias`, `mask` and `seed` may be None.
     """
     token, experts = tile_indices(EXPERTS, ROWS, COLUMNS)
     real = _is_real(mask, token, tokens)
-    values = _logits(x, weight, bias, token, real, experts, WIDTH, EXPERTS, STRIDES, DEPTH)
+    values = _logits(
+        x, weight, bias, seed, jitter, token, real, experts, WIDTH, EXPERTS, STRIDES, DEPTH
+    )
     store_tile(logits, token, token < tokens, experts, EXPERTS, values)
 
 
@@ -86,6 +92,7 @@ def choose_kernel(
     weight: tl.tensor,
     bias: tl.tensor,
     mask: tl.tensor,
+    seed: tl.tensor,
     logits: tl.tensor,
     expert: tl.tensor,
     gate: tl.tensor,
@@ -93,6 +100,7 @@ def choose_kernel(
     sums: tl.tensor,
     tokens: tl.int32,
     groups: tl.int32,
+    jitter: tl.float32,
     WIDTH: tl.constexpr,
     EXPERTS: tl.constexpr,
     STRIDES: tl.constexpr,
@@ -105,7 +113,7 @@ def choose_kernel(
 
     A program owns a tile of tokens with all their logits, and takes `ROWS` of them at a time. It
     writes the tile's column of `tallies` and `sums`, which `slots.py` describes. Without a weight,
-    x holds the logits. `bias`, `mask`, `logits` and `tallies` may be None.
+    x holds the logits. `bias`, `mask`, `seed`, `logits` and `tallies` may be None.
     """
     tile, tiles = tl.program_id(0), tl.num_programs(0)
     experts = tl.arange(0, COLUMNS)
@@ -118,7 +126,9 @@ def choose_kernel(
         if weight is None:
             values = load_tile(x, token, real, experts, EXPERTS, STRIDES[0]).to(tl.float32)
         else:
-            values = _logits(x, weight, bias, token, real, experts, WIDTH, EXPERTS, STRIDES, DEPTH)
+            values = _logits(
+                x, weight, bias, seed, jitter, token, real, experts, WIDTH, EXPERTS, STRIDES, DEPTH
+            )
         if logits is not None:
             store_tile(logits, token, token < tokens, experts, EXPERTS, values)
         probs, top, top_prob, logsumexp = softmax(values, EXPERTS)

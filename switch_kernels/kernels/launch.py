@@ -1,8 +1,8 @@
 """Launches kernels, and notes each launch so that `replay.py` can repeat it.
 
 `kernel[grid](...)` binds and specializes every argument on each call. The Triton kernels here all
-take tensors, then int32 sizes that are never specialized, then constants, so a short key finds
-the compiled kernel.
+take tensors, then numbers that are never specialized, then constants, so a short key finds the
+compiled kernel.
 """
 
 from collections.abc import Callable
@@ -46,7 +46,7 @@ class Launcher:
         function: Any,
         programs: int,
         tensors: Tensors,
-        sizes: tuple[int, ...],
+        numbers: tuple[float, ...],
         **constants: Any,
     ) -> None:
         """Runs a Triton kernel on a one-dimensional grid."""
@@ -56,9 +56,9 @@ class Launcher:
         key = (id(function), self.device, *kinds, *constants.values())
         compiled = compiled_kernels.get(key)
         if compiled is None:
-            compiled = backend.compile_kernel(function, tensors + sizes, constants, self.device)
+            compiled = backend.compile_kernel(function, tensors + numbers, constants, self.device)
             compiled_kernels[key] = compiled
-        self._run(compiled(programs, sizes), tensors)
+        self._run(compiled(programs, numbers), tensors)
 
     def extension(self, name: str, tensors: Tensors, *sizes: Any) -> None:
         """Runs a function of the extension, which takes addresses, sizes and a stream."""

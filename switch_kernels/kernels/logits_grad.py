@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from switch_kernels.kernels.launch import kernel
+from switch_kernels.kernels.noise import jittered
 from switch_kernels.kernels.slots import load_per_expert
 from switch_kernels.kernels.tiles import (
     accumulate,
@@ -44,10 +45,12 @@ def logits_grad_kernel(
     weight: tl.tensor,
     slot: tl.tensor,
     grad_buffer: tl.tensor,
+    seed: tl.tensor,
     grad_x: tl.tensor,
     tokens: tl.int32,
     buffer_rows: tl.int32,
     parts: tl.int32,
+    jitter: tl.float32,
     EXPERTS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -62,10 +65,10 @@ def logits_grad_kernel(
 
         v = grad_gate * onehot(expert) + grad_prob_sum + grad_aux_loss * N * counts / R^2
         out = p * (v - sum(p * v) + grad_z_loss * 2 * logsumexp / R) + grad_logits
-        grad_x = out @ weight + grad_buffer[slot]
+        grad_x = (out @ weight) * noise + grad_buffer[slot]
 
-    A program owns `ROWS` tokens and one of `parts` of the width. Any incoming gradient may be
-    None. `STRIDES` holds the buffer's row stride and then the weight's two strides.
+    A program owns `ROWS` tokens and one of `parts` of the width. The seed and any incoming gradient
+    may be None. `STRIDES` holds the buffer's row stride and then the weight's two strides.
     """
     part = tl.program_id(0) % parts
     token = tl.program_id(0) // parts * ROWS + tl.arange(0, ROWS)
@@ -106,6 +109,8 @@ def logits_grad_kernel(
             )
             high, low = accumulate(grad, narrowed(w, grad), zeros, zeros)
             result = total(high, low)
+            if seed is not None:
+                result = jittered(result, token, columns, seed, jitter)
             if grad_buffer is not None:
                 result += _gathered(grad_buffer, slots, buffer_rows, columns, WIDTH, STRIDES[0])
             store_tile(grad_x, token, inside, columns, WIDTH, result)
@@ -117,9 +122,11 @@ def input_grad_kernel(
     weight: tl.tensor,
     slot: tl.tensor,
     grad_buffer: tl.tensor,
+    seed: tl.tensor,
     grad_x: tl.tensor,
     tokens: tl.int32,
     buffer_rows: tl.int32,
+    jitter: tl.float32,
     EXPERTS: tl.constexpr,
     WIDTH: tl.constexpr,
     BUFFER_STRIDE: tl.constexpr,
@@ -128,15 +135,17 @@ def input_grad_kernel(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """`grad_x [T, d] = grad_logits @ weight + grad_buffer[slot]`, for many experts.
+    """`grad_x [T, d] = (grad_logits @ weight) * noise + grad_buffer[slot]`, for many experts.
 
-    A program owns `ROWS` tokens and `COLUMNS` of the width. `grad_buffer` may be None.
+    A program owns `ROWS` tokens and `COLUMNS` of the width. `grad_buffer` and `seed` may be None.
     """
     token, columns = tile_indices(WIDTH, ROWS, COLUMNS)
     inside = token < tokens
     result = rows_times_weight(
         grad_logits, token, inside, weight, columns, EXPERTS, WIDTH, STRIDES, DEPTH, NARROW=True
     )
+    if seed is not None:
+        result = jittered(result, token, columns, seed, jitter)
     if grad_buffer is not None:
         slots = tl.load(slot + token, mask=inside, other=-1)
         result += _gathered(grad_buffer, slots, buffer_rows, columns, WIDTH, BUFFER_STRIDE)

@@ -6,8 +6,16 @@ from torch import Tensor
 
 from switch_kernels.kernels import tuning
 from switch_kernels.kernels.launch import Launcher, block_for, cdiv, kernel
+from switch_kernels.kernels.noise import jittered
 from switch_kernels.kernels.strides import as_rows
-from switch_kernels.kernels.tiles import accumulate, load_tile, row_span, store_tile, total
+from switch_kernels.kernels.tiles import (
+    accumulate,
+    load_tile,
+    narrowed,
+    row_span,
+    store_tile,
+    total,
+)
 
 
 @kernel
@@ -16,9 +24,11 @@ def outer_kernel(
     right: tl.tensor,
     offsets: tl.tensor,
     expert: tl.tensor,
+    seed: tl.tensor,
     out: tl.tensor,
     length: tl.int32,
     run_length: tl.int32,
+    jitter: tl.float32,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     STRIDES: tl.constexpr,
@@ -30,6 +40,7 @@ def outer_kernel(
 
     A program owns `ROWS` x `COLUMNS` of one run's result. Runs end at `offsets`, or without them
     after every `run_length` rows. If `expert` is given, rows where it is negative are not read.
+    With a seed, `right` is jittered.
     """
     down: tl.constexpr = (HEIGHT + ROWS - 1) // ROWS
     across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
@@ -53,6 +64,8 @@ def outer_kernel(
         if expert is not None:
             ok = tl.load(expert + rows, mask=ok, other=-1) >= 0
         b = load_tile(right, rows, ok, rights, WIDTH, STRIDES[1])
+        if seed is not None:
+            b = narrowed(jittered(b, rows, rights, seed, jitter), a)
         if flip:
             high, low = accumulate(b.T, a, high, low)
         else:
@@ -95,6 +108,8 @@ def outer(
     offsets: Tensor | None = None,
     expert: Tensor | None = None,
     run_length: int = 0,
+    seed: Tensor | None = None,
+    jitter: float = 0.0,
 ) -> None:
     """Launches `outer_kernel` for `out [runs, height, width]`."""
     runs, height, width = out.shape
@@ -104,8 +119,8 @@ def outer(
     launcher.triton(
         outer_kernel,
         runs * tiles,
-        (left, right, offsets, expert, out),
-        (length, run_length),
+        (left, right, offsets, expert, seed, out),
+        (length, run_length, jitter),
         HEIGHT=height,
         WIDTH=width,
         STRIDES=(left_stride, right_stride),
@@ -119,9 +134,15 @@ def outer(
 
 
 def router_weight_grad(
-    launcher: Launcher, out: Tensor, grad_logits: Tensor, x: Tensor, expert: Tensor | None
+    launcher: Launcher,
+    out: Tensor,
+    grad_logits: Tensor,
+    x: Tensor,
+    expert: Tensor | None,
+    seed: Tensor | None,
+    jitter: float,
 ) -> None:
-    """`out = grad_logits.T @ x`, in as many runs of tokens as fill the GPU."""
+    """`out = grad_logits.T @ (x * noise)`, in as many runs of tokens as fill the GPU."""
     (tokens, experts), width = grad_logits.shape, out.shape[1]
     split = tuning.needs_split(grad_logits.dtype, x.dtype)
     config = tuning.config("weight_grad", split, experts, tokens)
@@ -131,7 +152,18 @@ def router_weight_grad(
     run_length = cdiv(max(cdiv(tokens, wanted), 4 * experts), config.depth) * config.depth
     runs = cdiv(tokens, run_length)
     partials = launcher.scratch((runs, experts, width), torch.float32)
-    outer(launcher, partials, grad_logits, x, config, None, expert, min(run_length, tokens))
+    outer(
+        launcher,
+        partials,
+        grad_logits,
+        x,
+        config,
+        None,
+        expert,
+        min(run_length, tokens),
+        seed,
+        jitter,
+    )
     size = experts * width
     columns = max(32, block_for(size // (2 * multiprocessors), 1024))
     launcher.triton(

@@ -26,6 +26,7 @@ def route_one_tile_kernel(
     weight: tl.tensor,
     bias: tl.tensor,
     mask: tl.tensor,
+    seed: tl.tensor,
     logits: tl.tensor,
     expert: tl.tensor,
     gate: tl.tensor,
@@ -42,6 +43,7 @@ def route_one_tile_kernel(
     tokens: tl.int32,
     capacity: tl.int32,
     buffer_rows: tl.int32,
+    jitter: tl.float32,
     WIDTH: tl.constexpr,
     EXPERTS: tl.constexpr,
     STRIDES: tl.constexpr,
@@ -54,8 +56,8 @@ def route_one_tile_kernel(
     """All three steps in one program, for one group that fits one tile, as in a decode step."""
     one = tl.full((), 1, tl.int32)
     # fmt: off
-    choose_kernel(x, weight, bias, mask, logits, expert, gate, tallies, sums, tokens, one,
-                  WIDTH, EXPERTS, STRIDES, TILE, ROWS, COLUMNS, DEPTH)
+    choose_kernel(x, weight, bias, mask, seed, logits, expert, gate, tallies, sums, tokens, one,
+                  jitter, WIDTH, EXPERTS, STRIDES, TILE, ROWS, COLUMNS, DEPTH)
     tl.debug_barrier()
     scan_kernel(tallies, sums, counts, kept, prob_sum, one, one, one, capacity, EXPERTS, COLUMNS, 1)
     tl.debug_barrier()
@@ -76,6 +78,8 @@ def route(
     groups: int,
     by_gate: bool,
     packed: bool,
+    seed: Tensor | None,
+    jitter: float,
 ) -> None:
     """Fills `Routing`'s tensors. Without a weight, x holds the logits."""
     expert, gate, slot, token, logits, counts, kept, offsets, prob_sum, aux_loss, z_loss = out
@@ -83,7 +87,8 @@ def route(
     if groups == 0 or (packed and not by_gate and capacity * groups >= tokens):
         groups = 1  # nothing is dropped, so groups would change no slot
         capacity = max(capacity, tokens)
-    choose_args, constants = _choice(launcher, x, weight, dense(bias), dense(mask), logits)
+    bias, mask = dense(bias), dense(mask)
+    choose_args, constants = _choice(launcher, x, weight, bias, mask, seed, jitter, logits)
     tile, columns = constants["TILE"], constants["COLUMNS"]
     group_size = tokens // groups
     group_tiles, sum_tiles = cdiv(group_size, tile), cdiv(tokens, tile)
@@ -95,13 +100,13 @@ def route(
 
     if tiles == 1 and not by_gate and experts <= MAX_FUSED_EXPERTS and buffer_rows <= _FILL_ROWS:
         tensors = (*choose_args, expert, gate, *totals, *results)
-        sizes = (tokens, capacity, buffer_rows)
+        sizes = (tokens, capacity, buffer_rows, jitter)
         launcher.triton(route_one_tile_kernel, 1, tensors, sizes, **constants, PACKED=packed)
         return
 
     recount = by_gate or (groups > 1 and group_size % tile != 0)
     tensors = (*choose_args, expert, gate, None if recount else tallies, sums)
-    launcher.triton(choose_kernel, sum_tiles, tensors, (tokens, groups), **constants)
+    launcher.triton(choose_kernel, sum_tiles, tensors, (tokens, groups, jitter), **constants)
     order = None
     if by_gate:
         order = gate.view(groups, group_size).argsort(dim=1, descending=True, stable=True)
@@ -146,6 +151,8 @@ def _choice(
     weight: Tensor | None,
     bias: Tensor | None,
     mask: Tensor | None,
+    seed: Tensor | None,
+    jitter: float,
     logits: Tensor,
 ) -> tuple[tuple[Tensor | None, ...], dict[str, Any]]:
     """`choose_kernel`'s first tensors and its constants. Computes the logits if it cannot."""
@@ -154,17 +161,18 @@ def _choice(
     columns = block_for(experts)
     store: Tensor | None = logits
     if weight is not None and experts > MAX_FUSED_EXPERTS:
-        _compute_logits(launcher, x, weight, bias, mask, logits, (stride, *weight.stride()))
-        x, weight, bias, store, width, stride = logits, None, None, None, experts, experts
+        _compute_logits(launcher, x, stride, weight, bias, mask, seed, jitter, logits)
+        x, width, stride = logits, experts, experts
+        weight = bias = seed = store = None
     if weight is None:
         config = tuning.config("route_logits", False, experts, tokens)
         rows, depth = min(config.rows, LOGITS_PER_STEP // columns), 0
         strides: tuple[int, ...] = (stride,)
     else:
-        config = tuning.config("route", tuning.needs_split(x.dtype, weight.dtype), experts, tokens)
+        config = tuning.config("route", _splits(x, weight, seed), experts, tokens)
         rows, depth = config.rows, block_for(width, config.depth)
         strides = (stride, *weight.stride())
-    return (x, weight, bias, mask, store), {
+    return (x, weight, bias, mask, seed, store), {
         "WIDTH": width,
         "EXPERTS": experts,
         "STRIDES": strides,
@@ -177,25 +185,32 @@ def _choice(
     }
 
 
+def _splits(x: Tensor, weight: Tensor, seed: Tensor | None) -> bool:
+    """Jittered tokens stay in fp32: in bf16, a jitter of 0.01 would leave four distinct factors."""
+    return seed is not None or tuning.needs_split(x.dtype, weight.dtype)
+
+
 def _compute_logits(
     launcher: Launcher,
     x: Tensor,
+    stride: int,
     weight: Tensor,
     bias: Tensor | None,
     mask: Tensor | None,
+    seed: Tensor | None,
+    jitter: float,
     logits: Tensor,
-    strides: tuple[int, ...],
 ) -> None:
     (tokens, experts), width = logits.shape, weight.shape[1]
-    config = tuning.config("logits", tuning.needs_split(x.dtype, weight.dtype), experts, tokens)
+    config = tuning.config("logits", _splits(x, weight, seed), experts, tokens)
     launcher.triton(
         logits_kernel,
         cdiv(tokens, config.rows) * cdiv(experts, config.columns),
-        (x, weight, bias, mask, logits),
-        (tokens,),
+        (x, weight, bias, mask, seed, logits),
+        (tokens, jitter),
         WIDTH=width,
         EXPERTS=experts,
-        STRIDES=strides,
+        STRIDES=(stride, *weight.stride()),
         ROWS=config.rows,
         COLUMNS=config.columns,
         DEPTH=block_for(width, config.depth),

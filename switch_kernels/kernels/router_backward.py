@@ -21,8 +21,8 @@ def logits_backward(launcher: Launcher, out: Tensor, *args: Any) -> None:
     launcher.triton(
         logits_grad_kernel,
         cdiv(tokens, rows),
-        (*map(dense, args[:8]), out, None, None, None, None),
-        (tokens, 0, 1),
+        (*map(dense, args[:8]), out, *[None] * 5),
+        (tokens, 0, 1, 0.0),
         EXPERTS=experts,
         ROWS=rows,
         DEPTH=depth,
@@ -41,6 +41,8 @@ def route_backward(
     weight: Tensor,
     slot: Tensor,
     grad_buffer: Tensor | None,
+    seed: Tensor | None,
+    jitter: float,
     masked: bool,
     need_x: bool,
     need_weight: bool,
@@ -51,11 +53,11 @@ def route_backward(
     if not need_x or weight.shape[0] > MAX_FUSED_EXPERTS:
         logits_backward(launcher, grad_logits, *routing)
     if need_x:
-        _input_grad(launcher, grad_x, grad_logits, weight, slot.contiguous(), grad_buffer, routing)
+        slot = slot.contiguous()
+        _input_grad(launcher, grad_x, grad_logits, weight, slot, grad_buffer, seed, jitter, routing)
     if need_weight:
-        router_weight_grad(
-            launcher, grad_weight, grad_logits, x, dense(routing[1]) if masked else None
-        )
+        expert = dense(routing[1]) if masked else None
+        router_weight_grad(launcher, grad_weight, grad_logits, x, expert, seed, jitter)
 
 
 def _input_grad(
@@ -65,6 +67,8 @@ def _input_grad(
     weight: Tensor,
     slot: Tensor,
     grad_buffer: Tensor | None,
+    seed: Tensor | None,
+    jitter: float,
     routing: tuple[Tensor | None, ...],
 ) -> None:
     """Fills x's gradient, and with few experts the logits' gradient in the same launch."""
@@ -78,8 +82,8 @@ def _input_grad(
         launcher.triton(
             input_grad_kernel,
             tiles * blocks,
-            (grad_logits, weight, slot, buffer, grad_x),
-            (tokens, buffer_rows),
+            (grad_logits, weight, slot, buffer, seed, grad_x),
+            (tokens, buffer_rows, jitter),
             EXPERTS=experts,
             WIDTH=width,
             BUFFER_STRIDE=stride,
@@ -98,8 +102,8 @@ def _input_grad(
     launcher.triton(
         logits_grad_kernel,
         tiles * parts,
-        (*map(dense, routing), grad_logits, weight, slot, buffer, grad_x),
-        (tokens, buffer_rows, parts),
+        (*map(dense, routing), grad_logits, weight, slot, buffer, seed, grad_x),
+        (tokens, buffer_rows, parts, jitter),
         EXPERTS=experts,
         ROWS=config.rows,
         DEPTH=block_for(experts),

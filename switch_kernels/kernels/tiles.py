@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from switch_kernels.kernels.noise import jittered
+
 
 @triton.jit
 def _addresses(
@@ -102,11 +104,11 @@ def total(high: tl.tensor, low: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def narrowed(weight: tl.tensor, other: tl.tensor) -> tl.tensor:
-    """The weight in the other operand's type if that has 16 bits, which saves the split."""
-    if other.dtype != tl.float32 and weight.dtype != other.dtype:
-        weight = weight.to(tl.float32).to(other.dtype)
-    return weight
+def narrowed(operand: tl.tensor, other: tl.tensor) -> tl.tensor:
+    """The operand in the other one's type if that has 16 bits, which saves the split."""
+    if other.dtype != tl.float32 and operand.dtype != other.dtype:
+        operand = operand.to(tl.float32).to(other.dtype)
+    return operand
 
 
 @triton.jit
@@ -121,16 +123,20 @@ def rows_times_weight(
     STRIDES: tl.constexpr,
     DEPTH: tl.constexpr,
     NARROW: tl.constexpr,
+    seed: tl.tensor = None,
+    jitter: tl.tensor = None,
 ) -> tl.tensor:
     """`x[rows] @ weight[outputs].T` in fp32, for a weight of `[OUTPUTS, INPUTS]`.
 
-    `STRIDES` holds x's row stride and then the weight's two strides.
+    `STRIDES` holds x's row stride and then the weight's two strides. With a seed, x is jittered.
     """
     high = tl.zeros((rows.shape[0], outputs.shape[0]), tl.float32)
     low = tl.zeros_like(high)
     for start in range(0, INPUTS, DEPTH):
         inputs = start + tl.arange(0, DEPTH)
         a = load_tile(x, rows, row_ok, inputs, INPUTS, STRIDES[0])
+        if seed is not None:
+            a = jittered(a, rows, inputs, seed, jitter)
         if STRIDES[1] == 1:  # loaded along the contiguous dimension, whichever that is
             b = load_tile(weight, inputs, inputs < INPUTS, outputs, OUTPUTS, STRIDES[2])
         else:
