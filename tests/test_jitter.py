@@ -1,8 +1,11 @@
 """The router's jitter: its distribution, its gradients, and who sees it."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import switch_kernels as sk
 from tests import oracle
@@ -72,6 +75,22 @@ def test_compiled_it_gives_the_eager_result_as_the_jitter_changes(device, backen
                 results.append(grads_of(layer, x, run))
         for pair in zip(*results, strict=True):
             oracle.assert_close(*pair, 1e-4)
+
+
+@pytest.mark.kernels
+def test_compiled_and_checkpointed_each_call_keeps_its_own_noise(device):
+    layer = sk.SwitchLayer(8, 8, 8, jitter=0.5, device=device)
+    nn.init.eye_(layer.router.weight)
+
+    @torch.compile(fullgraph=True)
+    def twice(x):
+        run = functools.partial(checkpoint, lambda x: layer(x).routing.logits, use_reentrant=False)
+        return run(x), run(x)
+
+    ones = torch.ones(40, 8, device=device, requires_grad=True)
+    first, second = twice(ones)
+    assert not torch.equal(first, second)
+    oracle.assert_close(torch.autograd.grad((first + second).sum(), ones)[0], first + second, 1e-4)
 
 
 @pytest.mark.gpu
