@@ -63,8 +63,8 @@ def _rank(rank: int, ranks: int, case: Case, store: Path) -> None:
         print(
             table(("capacity factor", "rank", "bytes sent", "minimum", "ratio"), rows), flush=True
         )
-    dist.barrier()  # without it, gloo can abort while Python exits
     dist.destroy_process_group()
+    os._exit(0)  # gloo's threads can abort Python's shutdown (pytorch#190489)
 
 
 def main(args: argparse.Namespace) -> int:

@@ -7,6 +7,7 @@ torchrun --nproc-per-node 2 examples/train_lm.py [text file]    # experts spread
 import argparse
 import math
 import os
+import sys
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -155,8 +156,10 @@ def main() -> None:
         entropy = unigram_entropy(held_out)
         print(f"Held-out loss {loss:.3f} nats per byte; unigram entropy {entropy:.3f}.")
     if ranks > 1:
-        dist.barrier()  # without it, gloo can abort while Python exits
         dist.destroy_process_group()
+        if device.type == "cpu":  # gloo's threads can abort Python's shutdown (pytorch#190489)
+            sys.stdout.flush()
+            os._exit(0)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,9 @@ TORCHRUN = (
     *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"),
     *("--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"),
 )
+CHECK_GLOO_EXIT = {
+    "PYTHONPATH": f"{ROOT}/tests/gloo_exit:{os.getenv('PYTHONPATH', '')}".rstrip(":")
+}
 
 
 def run(*command, cwd=ROOT, timeout=900, **env):

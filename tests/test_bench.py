@@ -19,7 +19,7 @@ from bench.trace import Trace
 from bench.workloads import least_bytes
 from switch_kernels.kernels import tuning
 from tests.emulator import emulated_gpu
-from tests.processes import run
+from tests.processes import CHECK_GLOO_EXIT, run
 
 CPU = torch.device("cpu")
 
@@ -134,7 +134,8 @@ def test_gpu_check_saves_each_stage_and_carries_on(tmp_path):
 
 @pytest.mark.slow
 def test_ranks_without_a_capacity_send_only_real_rows():
-    printed = run(sys.executable, "-m", "bench", "traffic", "--case", "256,64,4,2.0")
+    command = (sys.executable, "-m", "bench", "traffic", "--case", "256,64,4,2.0")
+    printed = run(*command, **CHECK_GLOO_EXIT)
     rows = [
         [cell.strip() for cell in line.split("|")] for line in printed.splitlines() if "|" in line
     ][2:]

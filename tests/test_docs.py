@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from tests.processes import ROOT, TORCHRUN, run
+from tests.processes import CHECK_GLOO_EXIT, ROOT, TORCHRUN, run
 from tests.test_hf import Generation, make_batch, make_model
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))}
@@ -44,7 +44,7 @@ def test_the_hugging_face_sample_on_a_small_model(monkeypatch, capsys):
 
 def test_the_expert_parallelism_sample(tmp_path):
     (tmp_path / "train.py").write_text(PROGRAMS["expert-parallelism.md"])
-    run(*TORCHRUN, "train.py", cwd=tmp_path, timeout=200)
+    run(*TORCHRUN, "train.py", cwd=tmp_path, timeout=200, **CHECK_GLOO_EXIT)
     assert (tmp_path / "checkpoint" / ".metadata").exists()
 
 

@@ -11,12 +11,13 @@ import torch
 from examples import train_lm
 from switch_kernels import backend
 from tests import oracle
-from tests.processes import TORCHRUN, run
+from tests.processes import CHECK_GLOO_EXIT, TORCHRUN, run
 
 
 def run_example(folder, *args, launcher=(sys.executable,)):
     """The held-out loss and the unigram entropy."""
-    printed = run(*launcher, train_lm.__file__, *args, cwd=folder, OMP_NUM_THREADS="1")
+    command = (*launcher, train_lm.__file__, *args)
+    printed = run(*command, cwd=folder, OMP_NUM_THREADS="1", **CHECK_GLOO_EXIT)
     assert "with the reference" in printed
     assert re.search(r"loss [\d.]+, dropped [\d.]+%, [\d,]+ tokens/s", printed)
     assert (folder / "routing_report.png").read_bytes().startswith(b"\x89PNG")
