@@ -3,7 +3,9 @@
 import argparse
 import sys
 
-from bench import audit, compare, host, sweep, traffic
+from bench.audit import command as audit
+from bench.timing import compare, host, traffic
+from bench.tuning import sweep
 
 COMMANDS = {"compare": compare, "audit": audit, "host": host, "traffic": traffic, "sweep": sweep}
 

@@ -45,7 +45,7 @@ def stages(out: Path) -> dict[str, Stage]:
         # Without torch's allocator, each tensor is an allocation whose ends the sanitizer knows.
         "sanitizer": Stage(
             50,
-            [[*sanitize, tool, *python, "tests.small_steps"] for tool in tools],
+            [[*sanitize, tool, *python, "tests.support.small_steps"] for tool in tools],
             {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
         ),
         **bench("routing", 90, "--suites routing --no-compile"),

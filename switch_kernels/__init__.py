@@ -13,7 +13,7 @@ from switch_kernels.functional import (
     route_and_dispatch,
     route_logits,
 )
-from switch_kernels.layer import SwitchLayer, SwitchOutput
+from switch_kernels.nn.layer import SwitchLayer, SwitchOutput
 from switch_kernels.options import expert_capacity
 from switch_kernels.report import RoutingReport, routing_report
 from switch_kernels.routing import Routing

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import switch_kernels as sk
-from switch_kernels import backend
+from switch_kernels.runtime import backend
 
 _TOLERANCES = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-4}
 

@@ -5,9 +5,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from switch_kernels import autograd, backend, checks, options, reference
+from switch_kernels import autograd, checks, options, reference
 from switch_kernels.options import Plan
 from switch_kernels.routing import Layout, Priority, Routing
+from switch_kernels.runtime import backend
 
 
 def route(

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from switch_kernels import backend, checks, reference
+from switch_kernels import checks, reference
 from switch_kernels.checks import INDEX, KERNEL_FLOATS
+from switch_kernels.runtime import backend
 
 _library = torch.library.Library("switch_kernels", "DEF")
 _FP32 = (torch.float32,)

@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 
-from tests.emulator import emulated_gpu
+from tests.support.emulator import emulated_gpu
 
 
 def pytest_addoption(parser):

@@ -11,7 +11,7 @@ from torch.distributed import DeviceMesh
 from switch_kernels import reference
 from switch_kernels.distributed.collectives import Exchange, GatherShards, LocalShard, SumOverRanks
 from switch_kernels.functional import combine, dispatch, route_logits
-from switch_kernels.layer import SwitchLayer, SwitchOutput
+from switch_kernels.nn.layer import SwitchLayer, SwitchOutput
 from switch_kernels.options import expert_capacity
 from switch_kernels.routing import Routing
 

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from switch_kernels.distributed.layer import NO_DDP, ShardedSwitchLayer
-from switch_kernels.layer import SwitchLayer
+from switch_kernels.nn.layer import SwitchLayer
 
 Layer = TypeVar("Layer", bound=SwitchLayer)
 

@@ -8,12 +8,12 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional as F
 
-from switch_kernels import backend
 from switch_kernels.kernels import replay, tuning
 from switch_kernels.kernels.launch import Launcher, block_for, cdiv, kernel
 from switch_kernels.kernels.outer import outer
 from switch_kernels.kernels.strides import as_rows
 from switch_kernels.kernels.tiles import row_span, rows_times_weight, store_tile
+from switch_kernels.runtime import backend
 
 NewOutput = Callable[..., Tensor]
 

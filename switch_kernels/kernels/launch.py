@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from switch_kernels import backend
-from switch_kernels.backend import Step
+from switch_kernels.runtime import backend
+from switch_kernels.runtime.backend import Step
 
 Tensors = tuple[Tensor | None, ...]
 

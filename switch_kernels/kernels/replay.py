@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from switch_kernels import backend
 from switch_kernels.kernels.launch import Launcher
+from switch_kernels.runtime import backend
 
 Args = tuple[Any, ...]
 

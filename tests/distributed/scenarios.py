@@ -15,9 +15,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import switch_kernels as sk
-from tests import oracle
-from tests.emulator import emulated_gpu
-from tests.test_layer import make_layer
+from tests.nn.test_layer import make_layer
+from tests.support import oracle
+from tests.support.emulator import emulated_gpu
 
 
 def make_mesh(shape=None):
@@ -215,7 +215,7 @@ def unsharded_layer_under_ddp(emulated):
 
 
 def patched_model_under_fsdp():
-    from tests.test_hf import make_batch, make_pair
+    from tests.hf.test_switch import make_batch, make_pair
 
     (stock, patched), batch, mesh = make_pair(expert_capacity=10), make_batch(), make_mesh()
     for module in (*patched.encoder.block, *patched.decoder.block, patched):

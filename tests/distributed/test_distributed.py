@@ -4,7 +4,7 @@ import pytest
 
 from tests.distributed import scenarios
 from tests.distributed.ranks import Ranks
-from tests.steps import name_of
+from tests.support.steps import name_of
 
 pytestmark = pytest.mark.xdist_group("ranks")
 

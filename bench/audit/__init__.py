@@ -1,0 +1,1 @@
+"""Counts, and what the compilers made. Needs no GPU."""

@@ -1,0 +1,1 @@
+"""Checked workloads and their timings."""

@@ -1,0 +1,1 @@
+"""The machine, launch plans and tile shapes."""

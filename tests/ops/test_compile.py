@@ -1,0 +1,86 @@
+"""`torch.compile` and the ops' registration."""
+
+import pytest
+import torch
+
+import switch_kernels as sk
+from tests.nn.test_layer import grads_of, make_layer
+from tests.support import oracle
+from tests.support.steps import BF16, FP32, router_inputs
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def assert_all_close(actual, expected, tolerance=1e-4):
+    for pair in zip(actual, expected, strict=True):
+        oracle.assert_close(*pair, tolerance)
+
+
+@pytest.mark.parametrize("options", [{"capacity_factor": 1.4}, {"capacity_factor": None}], ids=str)
+@torch._dynamo.config.patch(error_on_recompile=True)
+def test_the_layer_is_one_graph_for_any_token_count_and_routing(device, options):
+    layer = make_layer(device, **options)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    for x in (torch.randn(40, 16), torch.randn(7, 16), torch.ones(90, 16)):
+        x = x.to(device).requires_grad_()
+        assert_all_close(grads_of(layer, x, compiled), grads_of(layer, x))
+        assert compiled(x).routing.capacity == layer(x).routing.capacity
+
+
+def test_the_functions_with_every_option(device):
+    def step(x, weight, bias, mask, factor):
+        options = {"capacity_factor": factor, "mask": mask, "group_size": 10, "priority": "gate"}
+        buffer, routing = sk.route_and_dispatch(x, weight, bias, **options)
+        other = sk.route_logits(x, mask=mask)
+        y = sk.combine(buffer.sin(), routing, x) + sk.combine(sk.dispatch(x, other), other)
+        return y.square().sum() + routing.aux_loss + other.z_loss + routing.drop_rate
+
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    for batch, factor in ((3, 1.4), (5, 0.9)):
+        inputs = (
+            *router_inputs((batch, 10, 8), 4, device),
+            torch.randn(4).to(device).requires_grad_(),
+        )
+        mask = (torch.rand(batch, 10) > 0.2).to(device)
+        losses = [run(*inputs, mask, factor) for run in (compiled, step)]
+        assert_all_close(*((loss, *torch.autograd.grad(loss, inputs)) for loss in losses))
+
+
+@pytest.mark.kernels
+def test_inductor_under_autocast(device):
+    layer = make_layer(device, activation="swiglu", router_bias=True, z_loss_weight=0.1)
+    x = torch.randn(2, 20, 16).to(device).requires_grad_()
+    run = torch.autocast(device.type, BF16)(lambda x: layer(x, residual=x))
+    compiled = torch.compile(run, fullgraph=True)
+    assert_all_close(grads_of(layer, x, compiled), grads_of(layer, x, run), 2e-2)
+
+
+def op_samples(device):
+    """Valid arguments for every op."""
+    x, weight = (tensor.detach() for tensor in router_inputs((2, 5, 8), 3, device))
+    buffer, r = sk.route_and_dispatch(x, weight)
+    grads = (r.logits, r.expert, r.counts, r.gate, r.logits, r.prob_sum, r.aux_loss, r.z_loss)
+    rows, mask = buffer.flatten(0, 1), x[..., 0] > 0
+    noise = (torch.tensor(7, dtype=torch.int32, device=device), 0.1)
+    return {
+        "route": (x, weight, weight[:, 0].clone(), mask, 2, 2, True, False, *noise),
+        "route_backward": (x, weight, r.slot, buffer, *noise, True, True, True, *grads),
+        "logits_backward": (*grads, BF16),
+        "gather": (x, r.token, BF16),
+        "combine": (buffer, r.slot.view(2, 5), r.gate, x),
+        "combine_backward": (x, buffer, r.gate, r.slot, r.token),
+        "grouped_matmul": (rows, torch.randn(3, 4, 8, dtype=FP32).to(device), r.offsets),
+        "grouped_outer": (rows, rows.sin(), r.offsets),
+    }
+
+
+@pytest.mark.kernels
+def test_every_op_passes_opcheck(device):
+    samples = op_samples(device)
+    assert set(samples) == set(torch.ops.switch_kernels)
+    for name, args in samples.items():
+        results = torch.library.opcheck(getattr(torch.ops.switch_kernels, name).default, args)
+        assert set(results.values()) == {"SUCCESS"}

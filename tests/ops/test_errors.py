@@ -1,0 +1,189 @@
+"""Bad arguments are refused by name, before any launch."""
+
+import dataclasses
+import math
+
+import pytest
+import torch
+
+import switch_kernels as sk
+from tests.ops.test_compile import op_samples
+from tests.support.emulator import emulated_gpu
+
+X, WEIGHT = torch.zeros(2, 3, 8), torch.zeros(4, 8)
+ROUTING = sk.route(X, WEIGHT, capacity=2)
+BUFFER = torch.zeros(4, 2, 8)
+HUGE = torch.zeros(1, 8).expand(2**31, 8)
+
+BAD_ROUTER_ARGUMENTS = [
+    ({"x": [[1.0]]}, "x must be a tensor, got list"),
+    ({"x": X.int()}, "x's dtype must be one of .*float32.*got torch.int32"),
+    ({"x": X.to_sparse()}, "x must be a dense tensor"),
+    ({"x": torch.zeros(())}, r"x must be \[..., width\]"),
+    ({"x": X[..., :0], "weight": WEIGHT[:, :0]}, "width above 0"),
+    ({"x": HUGE}, "x has 2147483648 rows; at most 2147483647"),
+    ({"weight": WEIGHT.T}, r"weight must be \[num_experts, 8\].*got \[8, 4\].*weight.T"),
+    ({"weight": WEIGHT.to("meta")}, "weight is on meta, but must be on cpu"),
+    ({"weight": WEIGHT[:0]}, "num_experts .* from 1 to 4096, got 0"),
+    ({"weight": torch.zeros(4097, 8)}, "num_experts .* from 1 to 4096, got 4097"),
+    ({"bias": torch.zeros(3)}, r"bias must have shape \[4\], got \[3\]"),
+    ({"mask": torch.ones(2, 3)}, "mask has dtype torch.float32.*additive"),
+    ({"mask": torch.ones(6, dtype=torch.bool)}, r"mask must have shape \[2, 3\], got \[6\]"),
+    ({"mask": torch.ones(2, 3, dtype=torch.bool, device="meta")}, "mask is on meta"),
+    ({"capacity": 0}, "capacity must be from 1 to .* got 0"),
+    ({"capacity": 1.5}, "capacity must be an integer, got 1.5"),
+    ({"capacity": True}, "capacity must be an integer, got True"),
+    ({"capacity": 2**29}, "needs 2147483648 buffer rows"),
+    ({"capacity_factor": 0}, r"capacity_factor must be in \(0, inf\), got 0"),
+    ({"capacity_factor": -1.0}, "capacity_factor .* got -1.0"),
+    ({"capacity_factor": math.nan}, "capacity_factor .* got nan"),
+    ({"capacity_factor": math.inf}, "capacity_factor .* got inf"),
+    ({"capacity_factor": "1"}, "capacity_factor must be a number, got '1'"),
+    ({"capacity_factor": None}, "capacity_factor=None needs layout='packed'"),
+    ({"group_size": 4}, "group_size must divide the 6 tokens, got 4"),
+    ({"group_size": 0}, "group_size must be at least 1, got 0"),
+    ({"priority": "probs"}, "priority must be one of 'position', 'gate', got 'probs'"),
+    ({"layout": "dense"}, "layout must be one of 'padded', 'packed', got 'dense'"),
+]
+
+
+def assert_refused(call, message):
+    with emulated_gpu() as launches, pytest.raises((TypeError, ValueError), match=message):
+        call()
+    assert launches == []
+
+
+@pytest.mark.parametrize(("arguments", "message"), BAD_ROUTER_ARGUMENTS)
+def test_router_arguments(arguments, message):
+    arguments = {"x": X, "weight": WEIGHT, **arguments}
+    for route in (sk.route, sk.route_and_dispatch, sk.reference.route_and_dispatch):
+        assert_refused(lambda route=route: route(**arguments), message)
+
+
+def changed(**fields):
+    return dataclasses.replace(ROUTING, **fields)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: sk.expert_capacity(-1, 2, 1), "tokens must be at least 0, got -1"),
+        (lambda: sk.expert_capacity(4, 0, 1), "num_experts must be at least 1, got 0"),
+        (lambda: sk.route_logits(torch.zeros(2, 4097)), "num_experts .* got 4097"),
+        (lambda: sk.dispatch(X[:1], ROUTING), r"x must have .* \[2, 3\].* got \[1, 3, 8\]"),
+        (lambda: sk.dispatch(X.transpose(0, 1), ROUTING), r"x must have .* got \[3, 2, 8\]"),
+        (lambda: sk.dispatch(X, None), "routing must be a Routing, got NoneType"),
+        (lambda: sk.dispatch(X.to("meta"), ROUTING), "routing.slot is on cpu, but must be on meta"),
+        (lambda: sk.dispatch(X, changed(token=ROUTING.token[:2])), "routing.token must have shape"),
+        (lambda: sk.combine(BUFFER[:3], ROUTING), r"expert_out must have .* \[4, 2\].* got \[3,"),
+        (lambda: sk.combine(BUFFER.transpose(0, 1), ROUTING), "expert_out must have"),
+        (lambda: sk.combine(BUFFER, ROUTING, X[0]), r"residual must have shape \[2, 3, 8\]"),
+        (lambda: sk.combine(BUFFER, changed(slot=ROUTING.slot.long())), "routing.slot's dtype"),
+        (lambda: sk.combine(BUFFER, changed(gate=ROUTING.gate[:5])), "routing.gate must have"),
+        (lambda: sk.combine(BUFFER, changed(gate=ROUTING.gate.half())), "routing.gate's dtype"),
+        (lambda: sk.grouped_linear(X[0], BUFFER, ROUTING.offsets[:3]), r"weight must be \[3,"),
+        (lambda: sk.grouped_linear(X[0], BUFFER, [1, 2, 3, 3]), "offsets must be a tensor"),
+        (lambda: sk.grouped_linear(X[0].half(), BUFFER, ROUTING.offsets), "the two must match"),
+        (lambda: sk.routing_report(X), "routing must be a Routing"),
+        (lambda: sk.SwitchLayer(4, 4, 2)(X), r"x must be \[..., 4\], got \[2, 3, 8\]"),
+    ],
+)
+def test_other_arguments(call, message):
+    assert_refused(call, message)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"d_model": 0},
+        {"d_ff": 1.5},
+        {"num_experts": 4097},
+        {"capacity_factor": 0},
+        {"eval_capacity_factor": -1},
+        {"capacity": 0},
+        {"group_size": -2},
+        {"priority": "random"},
+        {"aux_loss_weight": -1},
+        {"z_loss_weight": math.nan},
+        {"jitter": 1},
+        {"dropout": 1.5},
+        {"activation": "tanh"},
+        {"experts": len},
+        {"dtype": torch.int8},
+        {"dropout": 0.1, "experts": torch.nn.Identity()},
+    ],
+    ids=str,
+)
+def test_layer_options(option):
+    arguments = {"d_model": 4, "d_ff": 4, "num_experts": 2, **option}
+    assert_refused(lambda: sk.SwitchLayer(**arguments), next(iter(option)))
+
+
+# Any size of these is safe, since indices out of range name no row.
+FREE_SIZES = {"source", "index", "grad_buffer"}
+FREE_LENGTHS = {("grouped_matmul", 0), ("grouped_outer", 2)}
+
+
+@pytest.mark.parametrize("name", op_samples("cpu"))
+def test_direct_op_calls_check_every_tensor(name):
+    op, args = getattr(torch.ops.switch_kernels, name).default, op_samples("cpu")[name]
+    with emulated_gpu() as launches:
+        op(*args)  # leaves a replay behind, which must not let bad arguments through
+        launches.clear()
+        for at, (arg, parameter) in enumerate(zip(args, op._schema.arguments, strict=True)):
+            if not isinstance(arg, torch.Tensor):
+                continue
+            faults = [arg.to(torch.complex64), arg.to("meta")]
+            if parameter.name not in FREE_SIZES and (name, at) not in FREE_LENGTHS:
+                faults.append(arg[1:] if arg.ndim else arg[None])
+            if arg.ndim > 1 and parameter.name in ("x", "weight", "grad", "grad_buffer", "rows"):
+                faults.append(arg[..., 1:])
+            for fault in faults:
+                with pytest.raises((TypeError, ValueError)):
+                    op(*args[:at], fault, *args[at + 1 :])
+    assert launches == []
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [((0, 1), "capacity"), ((2**31, 1), "capacity"), ((2, 0), "groups"), ((2, 4), "groups")],
+)
+def test_direct_route_checks_its_sizes(sizes, message):
+    route = torch.ops.switch_kernels.route
+    assert_refused(lambda: route(X, WEIGHT, None, None, *sizes, False, False, None, 0.0), message)
+
+
+@pytest.mark.parametrize(
+    ("weight", "seeded", "jitter", "message"),
+    [
+        (WEIGHT, False, 0.1, "jitter=0.1 needs a seed"),
+        (WEIGHT, True, -0.1, "jitter must be in"),
+        (None, True, 0.1, "seed need a weight"),
+    ],
+)
+def test_direct_route_checks_its_jitter(weight, seeded, jitter, message):
+    route, seed = torch.ops.switch_kernels.route, torch.tensor(1).int() if seeded else None
+    assert_refused(lambda: route(X, weight, None, None, 2, 1, False, False, seed, jitter), message)
+
+
+def test_direct_op_calls_need_a_gpu():
+    with pytest.raises(ValueError, match="takes CUDA tensors, got one on cpu"):
+        torch.ops.switch_kernels.gather(X, ROUTING.token, X.dtype)
+
+
+def test_an_index_out_of_range_names_no_row(device):
+    x = torch.ones(2, 8, device=device, requires_grad=True)
+    routing = sk.route_logits(torch.zeros(2, 1, device=device), layout="packed")
+    wild = torch.tensor([2, -7], dtype=torch.int32, device=device)
+    routing = dataclasses.replace(routing, slot=wild, token=wild)
+    outputs = sk.dispatch(x, routing), sk.combine(x, routing)
+    assert not torch.cat([*outputs, *torch.autograd.grad(sum(outputs).sum(), x)]).any()
+
+
+@pytest.mark.kernels
+def test_a_slot_out_of_range_adds_nothing_to_the_input_gradient(device):
+    x, weight, slot, buffer, *rest = op_samples(device)["route_backward"]
+    backward = torch.ops.switch_kernels.route_backward
+    past_the_end = torch.full_like(slot, buffer.shape[:2].numel())
+    expected = backward(x, weight, slot, None, *rest)[1]
+    assert torch.equal(backward(x, weight, past_the_end, buffer, *rest)[1], expected)

@@ -1,0 +1,98 @@
+"""The experts' grouped matmul, in Triton and through torch's `grouped_mm`."""
+
+import pytest
+import torch
+
+import switch_kernels as sk
+from tests.support import oracle
+from tests.support.emulator import emulated_gpu
+from tests.support.steps import BF16, DTYPES, FP32, name_of
+
+
+def check_grouped(sizes, unused, inputs, outputs, dtype, device, grad=None):
+    offsets = torch.tensor(sizes).cumsum(0).to(device, torch.int32)
+    used = sum(sizes)
+    rows = torch.randn(used + unused, inputs).to(device, dtype)
+    grad = torch.randn(used + unused, outputs).to(rows) if grad is None else grad
+    if unused:
+        rows[used:], grad[used:] = torch.nan, torch.nan
+    weight = torch.randn(len(sizes), outputs, inputs).to(rows).requires_grad_()
+    out = sk.grouped_linear(rows.requires_grad_(), weight, offsets)
+    out.backward(grad)
+
+    rows64, weight64 = oracle.leaf(rows), oracle.leaf(weight)
+    expected = torch.cat(
+        [r @ w.T for r, w in zip(rows64[:used].split(sizes), weight64, strict=True)]
+    )
+    expected.backward(grad[:used].cpu().double())
+    tolerance = oracle.tolerance(dtype)
+    oracle.assert_close(out[:used], expected, tolerance, "out")
+    oracle.assert_close(rows.grad[:used], rows64.grad[:used], tolerance, "grad of rows")
+    oracle.assert_close(weight.grad, weight64.grad, tolerance, "grad of weight")
+    assert not weight.grad[torch.tensor(sizes) == 0].any()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+@pytest.mark.parametrize(
+    ("sizes", "unused", "inputs", "outputs"),
+    [
+        ([0, 0], 0, 8, 8),
+        ([0, 0], 3, 8, 8),
+        ([1], 0, 1, 1),
+        ([0, 17, 0, 1, 16, 0], 20, 24, 40),
+        ([15, 1, 33, 2], 5, 7, 70),
+        ([70, 0, 63, 1], 9, 66, 130),
+        ([129, 0, 255], 130, 35, 260),
+    ],
+)
+def test_against_a_matmul_per_expert(device, sizes, unused, inputs, outputs, dtype):
+    check_grouped(sizes, unused, inputs, outputs, dtype, device)
+
+
+def test_a_gradient_with_stride_zero(device):
+    check_grouped([3, 5], 0, 8, 8, BF16, device, torch.ones(()).to(device, BF16).expand(8, 8))
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "width", "launched"),
+    [
+        (90, BF16, 16, []),
+        (100, BF16, 16, ["outer_kernel"]),
+        (80, BF16, 16, ["grouped_matmul_kernel"] * 2 + ["outer_kernel"]),
+        (90, BF16, 12, ["grouped_matmul_kernel"] * 2 + ["outer_kernel"]),
+        (90, FP32, 16, ["grouped_matmul_kernel"] * 2 + ["outer_kernel"]),
+    ],
+    ids=name_of,
+)
+def test_torch_serves_only_where_it_needs_no_host_sync(arch, dtype, width, launched):
+    with emulated_gpu(arch) as launches:
+        check_grouped([3, 0, 5], 2, width, 16, dtype, "cpu")
+    assert launches == launched
+
+
+@pytest.mark.kernels
+def test_1024_experts_are_too_many_for_torch(device):
+    offsets = torch.arange(1024, dtype=torch.int32, device=device) // 500
+    rows, weight = torch.randn(2, 8).to(device, BF16), torch.randn(1024, 8, 8).to(device, BF16)
+    expected = torch.stack([weight[500] @ rows[0], weight[1000] @ rows[1]])
+    oracle.assert_close(sk.grouped_linear(rows, weight, offsets), expected, 1e-2)
+
+
+def test_a_decode_step_reads_no_idle_experts_weights():
+    from tests.support.emulator.interpreter import Accesses
+
+    rows, weight = torch.randn(3, 16), torch.randn(6, 16, 16)
+    offsets = torch.tensor([0, 2, 2, 2, 3, 3], dtype=torch.int32)
+    with emulated_gpu(), torch.no_grad(), torch.autocast("cpu", BF16):
+        out = sk.grouped_linear(rows, weight, offsets)
+    read = {(int(a) - weight.data_ptr()) // 1024 for load, *_ in Accesses.last.loads for a in load}
+    assert read & set(range(6)) == {1, 4}
+    oracle.assert_close(out[2], weight[4] @ rows[2], 1e-2)
+
+
+@pytest.mark.kernels
+def test_offsets_out_of_range_stay_inside_the_tensors(device):
+    rows, weight = torch.randn(8, 4).to(device), torch.randn(3, 4, 4).to(device).requires_grad_()
+    out = sk.grouped_linear(rows, weight, torch.tensor([-5, 3, 99], device=device).int())
+    out.sum().backward()
+    oracle.assert_close(out, torch.cat([rows[:3] @ weight[1].T, rows[3:] @ weight[2].T]), 1e-4)
