@@ -15,9 +15,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import switch_kernels as sk
-from tests.nn.test_layer import make_layer
 from tests.support import oracle
 from tests.support.emulator import emulated_gpu
+from tests.support.layers import make_layer
 
 
 def make_mesh(shape=None):

@@ -9,8 +9,8 @@ from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
 import switch_kernels as sk
-from tests.nn.test_layer import grads_of, make_layer
 from tests.support import oracle
+from tests.support.layers import grads_of, make_layer
 from tests.support.steps import BF16, FP16, FP32, name_of
 
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import switch_kernels as sk
-from tests.ops.test_compile import op_samples
 from tests.support.emulator import emulated_gpu
+from tests.support.op_samples import op_samples
 
 X, WEIGHT = torch.zeros(2, 3, 8), torch.zeros(4, 8)
 ROUTING = sk.route(X, WEIGHT, capacity=2)

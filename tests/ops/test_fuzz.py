@@ -8,9 +8,9 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from tests.ops.test_grouped import check_grouped
-from tests.ops.test_step import LAYOUTS
+from tests.support.grouped import check_grouped
 from tests.support.steps import DTYPES, check_step, router_inputs
+from tests.support.strides import LAYOUTS
 
 CASES = int(os.environ.get("FUZZ_CASES", 60))
 EDGES = [1, 2, 3, 7, 8, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129]

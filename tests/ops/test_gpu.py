@@ -7,9 +7,9 @@ import torch
 import triton
 
 import switch_kernels as sk
-from tests.nn.test_layer import grads_of, make_layer
-from tests.ops.test_grouped import check_grouped
 from tests.support import oracle, small_steps
+from tests.support.grouped import check_grouped
+from tests.support.layers import grads_of, make_layer
 from tests.support.steps import BF16, DTYPES, FP32, check_step, name_of, router_inputs
 
 pytestmark = pytest.mark.gpu

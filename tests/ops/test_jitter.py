@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import switch_kernels as sk
-from tests.nn.test_layer import Recording, grads_of, make_layer
 from tests.support import oracle
+from tests.support.layers import Recording, grads_of, make_layer
 from tests.support.steps import BF16, FP16, FP32, check_step, name_of, read_noise, router_inputs
 
 

@@ -16,6 +16,7 @@ from tests.support.steps import (
     name_of,
     router_inputs,
 )
+from tests.support.strides import LAYOUTS
 
 
 @pytest.mark.parametrize("experts", [5, 130])
@@ -110,32 +111,6 @@ def test_autocast_narrows_the_buffer_and_not_the_router(device, dtype, low, fuse
     with torch.autocast(device.type, low):
         assert sk.route_and_dispatch(x, weight)[0].dtype == low
         check_step(x, weight, fused=fused)
-
-
-def offset_by_one(tensor):
-    return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
-
-
-def rows_apart(tensor):
-    return (
-        torch.cat([tensor, tensor, tensor], -1)[..., : tensor.shape[-1]] if tensor.ndim else tensor
-    )
-
-
-def rows_one_apart(tensor):
-    return torch.cat([tensor, tensor[..., :1]], -1)[..., :-1] if tensor.ndim else tensor
-
-
-def elements_apart(tensor):
-    return torch.stack([tensor, tensor], -1)[..., 0]
-
-
-def reversed_dimensions(tensor):
-    order = list(range(tensor.ndim))[::-1]
-    return tensor.permute(order).contiguous().permute(order)
-
-
-LAYOUTS = [offset_by_one, rows_apart, rows_one_apart, elements_apart, reversed_dimensions]
 
 
 @pytest.mark.parametrize("experts", [4, 136])

@@ -5,10 +5,10 @@ import os
 
 import torch
 
-from tests.ops.test_grouped import check_grouped
-from tests.ops.test_step import offset_by_one
 from tests.support.emulator import emulated_gpu
+from tests.support.grouped import check_grouped
 from tests.support.steps import BF16, FP16, FP32, PAIRS, check_step, router_inputs
+from tests.support.strides import offset_by_one
 
 
 def main(device):
