@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import triton
 
+from bench.audit import sass
+
 
 class Facts(NamedTuple):
     """One compiled kernel. `loads` and `stores` are the bytes per thread of its global accesses."""
@@ -18,6 +20,18 @@ class Facts(NamedTuple):
     loads: list[int]
     stores: list[int]
     tensor_cores: str
+    products: sass.Products = sass.Products()
+
+    def faults(self) -> list[str]:
+        """Why this code must not ship. Each starts with "spill", "race" or "serialised"."""
+        races, carried, serialised, _ = self.products
+        found = {
+            f"spill of {self.spill_bytes} bytes": self.spill_bytes,
+            f"race: {len(races)} writes to the registers of a running wgmma": races,
+            "race risk: a wgmma with a register operand runs into the next iteration": carried,
+            "serialised wgmma": serialised,
+        }
+        return [fault for fault, present in found.items() if present]
 
 
 def _cuobjdump(*args: str | Path) -> str:
@@ -27,9 +41,9 @@ def _cuobjdump(*args: str | Path) -> str:
     return subprocess.run([tool, *args], env=env, check=True, capture_output=True, text=True).stdout
 
 
-def _widths(sass: str, opcodes: str) -> list[int]:
+def _widths(code: str, opcodes: str) -> list[int]:
     widths = set()
-    for modifiers in re.findall(rf"\b(?:{opcodes})((?:\.\w+)+)", sass):
+    for modifiers in re.findall(rf"\b(?:{opcodes})((?:\.\w+)+)", code):
         bits = re.search(r"\.[US]?(8|16|64|128)\b", modifiers)
         widths.add(int(bits[1]) // 8 if bits else 4)
     return sorted(widths)
@@ -46,12 +60,12 @@ def read_file(path: Path, *select: str) -> list[Facts]:
     for name, registers, stack in usage:
         mma = re.search(r"\b(UTCHMMA|HGMMA|HMMA)\b", code[name])
         loads, stores = _widths(code[name], "LDG|LDGSTS"), _widths(code[name], "STG")
-        spilled = (
-            int(stack) if re.search(r"\b(STL|LDL)\b", code[name]) else 0
-        )  # a frame can be unused
+        # A stack frame can be unused.
+        spilled = int(stack) if re.search(r"\b(STL|LDL)\b", code[name]) else 0
         readable = subprocess.check_output(["c++filt", "-p", name], text=True).strip()
         readable = re.sub(r"switch_kernels::|__nv_|__", "", readable)
-        facts.append(Facts(readable, int(registers), spilled, loads, stores, mma[1] if mma else ""))
+        cores, products = mma[1] if mma else "", sass.scan(code[name])
+        facts.append(Facts(readable, int(registers), spilled, loads, stores, cores, products))
     return facts
 
 
@@ -61,3 +75,8 @@ def read(cubin: bytes) -> Facts:
         file.write(cubin)
         file.flush()
         return read_file(Path(file.name))[0]
+
+
+def faults(cubin: bytes) -> list[str]:
+    """A Triton kernel's spills, register races and serialised products."""
+    return read(cubin).faults()
