@@ -44,7 +44,7 @@ peers: $(VENV)/.ready
 	rm -rf $(PEERS) $(PEERS).tmp
 	$(BIN)/python -m pip install -q --no-compile --no-deps --python-version 3.12 --ignore-requires-python \
 		--target $(PEERS) 'megatron-core==0.21.*'
-	$(BIN)/python -m pip install -q --no-compile --no-deps --target $(PEERS) 'deepspeed==0.20.*'
+	$(BIN)/python -m pip install -q --no-compile --no-deps --target $(PEERS) 'deepspeed==0.20.*' 'liger-kernel==0.8.*'
 	$(BIN)/python -m pip install -q --no-compile --only-binary :all: --python-version $(PEERS_PYTHON) \
 		--target $(PEERS).tmp einops hjson msgpack psutil py-cpuinfo pydantic
 	cp -r $(PEERS).tmp/* $(PEERS)

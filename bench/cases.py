@@ -1,11 +1,11 @@
-"""The shapes and data that every benchmark uses."""
+"""The shapes that every benchmark uses."""
 
 import dataclasses
 import random
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor
 
 import switch_kernels as sk
 
@@ -18,11 +18,19 @@ PRECISIONS = {
     "autocast": (FP32, FP32, BF16),
     "fp16": (FP16, FP16, FP16),
 }
+ACTIVATIONS = ("relu", "gelu", "swiglu")
+# What each word after a case's name changes, as in `base-8:swiglu:autocast`.
+VARIANTS: dict[str, dict[str, Any]] = {
+    **{name: {"activation": name} for name in ACTIVATIONS},
+    **{name: {"precision": name} for name in PRECISIONS},
+    "balanced": {"skewed": False},
+    "skewed": {"skewed": True},
+}
 
 
 @dataclass(frozen=True)
 class Case:
-    """Without a capacity factor it is a decode step, forward only. Without d_ff it has no layer."""
+    """A training step, or a decode step that only runs forward. Without d_ff it has no layer."""
 
     name: str
     tokens: int
@@ -32,23 +40,45 @@ class Case:
     d_ff: int | None = None
     precision: str = "bf16"
     skewed: bool = False
+    top_k: int = 1
+    activation: Any = "relu"
+    training: bool = True
 
     @property
     def label(self) -> str:
-        return f"{self.name}, {self.precision}{', skewed' if self.skewed else ''}"
+        """The name, and each variant other than ReLU, bf16 and balanced. It parses back."""
+        words = (self.activation, self.precision, "skewed" if self.skewed else "")
+        return ":".join([self.name, *(word for word in words if word not in ("relu", "bf16", ""))])
 
     @property
-    def training(self) -> bool:
-        return self.capacity_factor is not None
+    def choices(self) -> int:
+        return self.top_k * self.tokens
+
+    @property
+    def hidden(self) -> int:
+        """The width of the pre-activation."""
+        return (self.d_ff or 0) * (2 if self.activation == "swiglu" else 1)
+
+    @property
+    def expert_weights(self) -> int:
+        """The number of weights in one expert."""
+        return self.width * (self.hidden + (self.d_ff or 0))
 
     @property
     def capacity(self) -> int:
         """For contenders that need one: without a factor, enough for every token."""
-        return sk.expert_capacity(self.tokens, self.experts, self.capacity_factor or self.experts)
+        if self.capacity_factor is None:
+            return self.tokens
+        return sk.expert_capacity(self.choices, self.experts, self.capacity_factor)
 
     @property
     def buffer_rows(self) -> int:
-        return self.experts * self.capacity if self.training else self.tokens
+        return self.experts * self.capacity if self.capacity_factor else self.choices
+
+    def but(self, *variants: str, **fields: Any) -> "Case":
+        for variant in variants:
+            fields |= VARIANTS[variant]
+        return dataclasses.replace(self, **fields)
 
     def autocast(self, device: torch.device) -> torch.autocast:
         x, _, buffer = PRECISIONS[self.precision]
@@ -56,20 +86,19 @@ class Case:
 
     def shrunk(self) -> "Case":
         """Small enough for a CPU."""
-        small = dataclasses.replace(
-            self,
+        return self.but(
+            name=f"{self.name} (shrunk)",
             tokens=min(self.tokens, 512),
             width=min(self.width, 256),
             experts=min(self.experts, 128),
             d_ff=self.d_ff and min(self.d_ff, 64),
         )
-        return dataclasses.replace(small, name=f"{self.name} (shrunk)")
 
 
 CASES = {
     case.name: case
     for case in (
-        Case("decode", 32, 768, 8, None, 3072),
+        Case("decode", 32, 768, 8, None, 3072, training=False),
         Case("small", 2048, 512, 16, 1.25, 2048),
         Case("base-8", 16384, 768, 8, 1.25, 3072),
         Case("mid-64", 8192, 1024, 64, 1.25, 4096),
@@ -77,61 +106,40 @@ CASES = {
         Case("wide", 16384, 4096, 64, 2.0, 10240),
         Case("ragged", 12345, 1000, 24, 1.1, 2664),
         Case("many-experts", 65536, 2080, 2048, 1.25),
+        Case("decode-128", 32, 768, 128, None, 3072, training=False),
+        Case("mixtral", 8192, 4096, 8, None, 14336, top_k=2, activation="swiglu"),
+        Case("olmoe", 16384, 2048, 64, None, 1024, top_k=8, activation="swiglu"),
+        Case("qwen3", 8192, 2048, 128, None, 768, top_k=8, activation="swiglu"),
+        Case("qwen3-decode", 8, 2048, 128, None, 768, top_k=8, activation="swiglu", training=False),
     )
 }
 
 
-def parse_case(text: str) -> Case:
-    """A case's name, or `T,d,N,CF[,d_ff]` with `none` for no capacity."""
-    if text in CASES:
-        return CASES[text]
-    tokens, width, experts, factor, *d_ff = text.split(",")
-    sizes = int(tokens), int(width), int(experts)
-    case = Case(text, *sizes, None if factor == "none" else float(factor), *map(int, d_ff[:1]))  # type: ignore[arg-type]
-    if min(*sizes, case.capacity) < 1 or len(d_ff) > 1:
+def _parse_shape(text: str) -> Case:
+    tokens, width, experts, factor, *rest = text.split(",")
+    sizes = [int(size) for size in (tokens, width, experts, *rest)]
+    limit = None if factor in ("none", "decode") else float(factor)
+    extra: dict[str, Any] = dict(zip(("d_ff", "top_k"), sizes[3:], strict=False))
+    case = Case(text, sizes[0], sizes[1], sizes[2], limit, training=factor != "decode", **extra)
+    if min(*sizes, case.capacity) < 1 or len(rest) > 2 or case.top_k > case.experts:
         raise ValueError(text)
     return case
 
 
-def random_cases(count: int) -> list[Case]:
-    """Shapes that nobody tuned for. Each one's name parses back into it."""
-    shapes = [
-        (
-            int(2 ** random.uniform(9, 16)),
-            8 * random.randint(32, 384),
-            int(2 ** random.uniform(2, 8)),
-        )
-        for _ in range(count)
-    ]
-    return [parse_case(f"{t},{d},{n},{random.choice((1.0, 1.25, 2.0))}") for t, d, n in shapes]
+def parse_case(text: str) -> Case:
+    """A name or `T,d,N,CF[,d_ff[,k]]`, then any `:variant`. CF may be `none` or `decode`."""
+    shape, *variants = text.split(":")
+    if not VARIANTS.keys() >= set(variants):
+        raise ValueError(text)
+    return (CASES.get(shape) or _parse_shape(shape)).but(*variants)
 
 
-def draw_choices(case: Case, device: torch.device) -> Tensor:
-    """An expert for each token: uniform, or by Zipf's law if skewed."""
-    popularity = torch.arange(1.0, case.experts + 1, device=device) ** -float(case.skewed)
-    return popularity.multinomial(case.tokens, replacement=True)
+def random_cases(count: int, rng: random.Random) -> list[Case]:
+    """Shapes that nobody tuned for."""
 
+    def shape() -> str:
+        tokens, experts = int(2 ** rng.uniform(9, 15.5)), int(2 ** rng.uniform(2, 7.5))
+        width, d_ff = (8 * rng.randint(32, 384) for _ in range(2))
+        return f"{tokens},{width},{experts},{rng.choice((1.0, 1.25, 2.0))},{d_ff}"
 
-def draw_weight(case: Case, device: torch.device) -> Tensor:
-    """A router weight with rows of unit length."""
-    weight = torch.nn.functional.normalize(torch.randn(case.experts, case.width, device=device))
-    return weight.to(PRECISIONS[case.precision][1]).requires_grad_(case.training)
-
-
-def _lead(x: Tensor, weight: Tensor, choice: Tensor) -> Tensor:
-    """How far each token's chosen logit is above its others."""
-    logits = x @ weight.T
-    return logits.gather(1, choice) - logits.scatter(1, choice, -1).amax(1, keepdim=True)
-
-
-@torch.no_grad()
-def draw_tokens(case: Case, weight: Tensor) -> Tensor:
-    """Random tokens whose best logit leads by about 1, so that 16-bit routers choose alike."""
-    weight, choice = weight.float(), draw_choices(case, weight.device)[:, None]
-    x = torch.randn(case.tokens, case.width, device=weight.device)
-    for _ in range(3):
-        x += (1 - _lead(x, weight, choice)) * weight[choice[:, 0]]
-    # At small widths some experts' rows nearly coincide, and their tokens stay close to a tie.
-    lead = _lead(x, weight, choice)
-    x = torch.where(lead > 0.25, x, x[lead.argmax()])
-    return x.to(PRECISIONS[case.precision][0]).requires_grad_(case.training)
+    return [parse_case(shape()) for _ in range(count)]

@@ -1,143 +1,140 @@
-"""Keeps measurements, and shows them as a table, JSON and a plot."""
+"""Measurements, how they are saved, and who is compared with whom."""
 
 import json
 import platform
-import statistics
 import sys
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from bench.cases import Case
+from bench import PEERS
+
+OURS = "switch_kernels"
+OWN = {OURS, "composed", "reference", "reference-compiled"}  # never the other side of a ratio
+_PACKAGES = ("torch", "triton", "transformers", "megatron-core", "deepspeed", "liger-kernel")
 
 
 def environment(device: torch.device) -> dict[str, str]:
     """What a figure was measured on, and how."""
-    wanted = {"torch", "triton", "transformers", "megatron-core", "deepspeed"}
-    found = {
-        d.name: d.version for d in reversed(list(metadata.distributions())) if d.name in wanted
-    }
     name = torch.cuda.get_device_name() if device.type == "cuda" else f"CPU ({platform.machine()})"
-    command = " ".join(["python -m bench", *sys.argv[1:]])
-    return {"device": name, "python": platform.python_version(), **found, "command": command}
+    found = {"device": name, "python": platform.python_version()}
+    for package in _PACKAGES:
+        for copy in metadata.distributions(name=package, path=[*sys.path, str(PEERS)]):
+            found.setdefault(package, copy.version)
+    return {**found, "command": " ".join(["python -m bench", *sys.argv[1:]])}
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
-    """Aligned Markdown."""
-    cells = [["" if cell is None else str(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
+def _compact(value: Any) -> str:
+    def rounded(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: rounded(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [rounded(item) for item in value]
+        return round(value, 2) if isinstance(value, float) else value
+
+    return json.dumps(rounded(value), ensure_ascii=False)
 
 
-def write_json(path: Path, content: Any) -> None:
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    """With a line for each item of each list. A reader never sees half a file."""
+
+    def entry(key: str, value: Any) -> str:
+        if not (value and isinstance(value, list)):
+            return f' "{key}": {_compact(value)}'
+        return f' "{key}": [\n  ' + ",\n  ".join(map(_compact, value)) + "\n ]"
+
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(content, indent=1) + "\n")
+    draft = path.with_suffix(".draft")
+    draft.write_text("{\n" + ",\n".join(entry(*item) for item in content.items()) + "\n}\n")
+    draft.replace(path)
 
 
-@dataclass
-class Row:
-    """One measurement. `speedup` is the fastest other contender's time over this one's."""
+class Machine(NamedTuple):
+    """The rates of a plain copy and of a large bf16 matmul, in the same run as the rows."""
 
-    case: Case
+    environment: dict[str, str]
+    copy_gb_per_s: float
+    matmul_tflop_per_s: float
+
+    @property
+    def is_gpu(self) -> bool:
+        return not self.environment["device"].startswith("CPU")
+
+
+class Row(NamedTuple):
+    """One measurement. `bytes` and `flops` are the least that the work needs."""
+
     work: str
+    case: str
     mode: str
     contender: str
     microseconds: float
     spread: float
-    gb_per_s: float | None
-    share_of_copy: float | None
+    host_microseconds: float
+    bytes: int
+    flops: int
     peak_mb: float | None
-    speedup: float | None = None
 
 
-def _rounded(value: float | None, spec: str) -> str | None:
-    return None if value is None else format(value, spec)
+class Profile(NamedTuple):
+    """The microseconds of each launch in a step."""
+
+    work: str
+    case: str
+    contender: str
+    kernels: list[tuple[str, float]]
+
+
+class Note(NamedTuple):
+    """Why a contender was not timed. Its `kind` is "missing", "too large" or "failed"."""
+
+    contender: str
+    where: str
+    kind: str
+    reason: str
 
 
 @dataclass
 class Results:
-    device: torch.device
-    copy_gb_per_s: float
+    machine: Machine
     rows: list[Row] = field(default_factory=list)
-    failures: list[dict[str, str]] = field(default_factory=list)
-
-    def add(self, row: Row) -> None:
-        self.rows.append(row)
-        race = [r for r in self.rows if (r.case, r.work, r.mode) == (row.case, row.work, row.mode)]
-        for runner in race if len(race) > 1 else ():
-            best = min(other.microseconds for other in race if other is not runner)
-            runner.speedup = best / runner.microseconds
+    profiles: list[Profile] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
 
     def save(self, path: Path) -> None:
-        write_json(
-            path,
-            {
-                "environment": environment(self.device),
-                "copy_gb_per_s": self.copy_gb_per_s,
-                "rows": [asdict(row) for row in self.rows],
-                "failures": self.failures,
-            },
+        tables = {"rows": self.rows, "profiles": self.profiles, "notes": self.notes}
+        write_json(path, {**self.machine._asdict(), "columns": Row._fields, **tables})
+
+    @classmethod
+    def load(cls, path: Path) -> "Results":
+        saved = json.loads(path.read_text())
+        return cls(
+            Machine(*(saved[name] for name in Machine._fields)),
+            [Row(*row) for row in saved["rows"]],
+            [Profile(*profile) for profile in saved["profiles"]],
+            [Note(*note) for note in saved["notes"]],
         )
 
-    def title(self) -> str:
-        if self.device.type == "cuda":
-            return torch.cuda.get_device_name()
-        return "CPU timings of the reference path on shrunk cases, which say nothing about a GPU"
+    def roofline(self, row: Row) -> float:
+        """The microseconds that the row's FLOPs take, or its bytes if that is more."""
+        _, gb_per_s, tflop_per_s = self.machine
+        return max(row.flops / tflop_per_s / 1e6, row.bytes / gb_per_s / 1e3)
 
-    def _races(self, contenders: Sequence[str]) -> dict[str, list[Row]]:
-        races: dict[str, list[Row]] = {}
-        for row in self.rows:
-            if row.contender in contenders and row.speedup:
-                where = "" if self.device.type == "cuda" else " on a CPU"
-                races.setdefault(f"{row.work}, {row.mode}{where}", []).append(row)
-        return races
+    def races(self, work: str, mode: str) -> dict[str, dict[str, Row]]:
+        """Each case's rows by contender. One that cannot be captured enters with its eager time."""
+        races: dict[str, dict[str, Row]] = {}
+        for wanted in dict.fromkeys(("eager", mode)):
+            for row in self.rows:
+                if (row.work, row.mode) == (work, wanted):
+                    races.setdefault(row.case, {})[row.contender] = row
+        return {
+            case: race for case, race in races.items() if any(r.mode == mode for r in race.values())
+        }
 
-    def text(self, ours: Sequence[str]) -> str:
-        header = ("case", "work", "mode", "contender", "µs", "IQR", "GB/s", "of copy", "peak MB")
-        rows = [
-            (
-                *(row.case.label, row.work, row.mode, row.contender),
-                *(_rounded(value, ".1f") for value in (row.microseconds, row.spread, row.gb_per_s)),
-                _rounded(row.share_of_copy, ".0%"),
-                _rounded(row.peak_mb, ".0f"),
-                _rounded(row.speedup, ".2f"),
-            )
-            for row in sorted(
-                self.rows, key=lambda r: (r.case.label, r.work, r.mode, r.microseconds)
-            )
-        ]
-        lines = [table((*header, "vs fastest other"), rows), ""]
-        reasons = dict.fromkeys(
-            (failure["contender"], failure["reason"]) for failure in self.failures
-        )
-        lines += [f"Not timed: {contender}: {reason}" for contender, reason in reasons]
-        lines.append(f"{self.title()}. A plain copy moves {self.copy_gb_per_s:.0f} GB/s.")
-        for name, race in self._races(ours).items():
-            speedups = [row.speedup for row in race if row.speedup]
-            mean, worst = statistics.geometric_mean(speedups), min(speedups)
-            lines.append(
-                f"{name}: {mean:.2f}x the fastest other (geometric mean), worst {worst:.2f}x"
-            )
-        return "\n".join(lines)
 
-    def plot(self, path: Path, ours: Sequence[str]) -> None:
-        from matplotlib.figure import Figure
-
-        races = self._races(ours)
-        bars = sum(map(len, races.values()))
-        figure = Figure(figsize=(9, 1.5 + 0.25 * bars), layout="constrained")
-        axes = figure.subplots()
-        for name, race in races.items():
-            labels = [f"{name}: {row.case.label}" for row in race]
-            axes.bar_label(axes.barh(labels, [row.speedup or 0 for row in race]), fmt="%.2fx")
-        axes.axvline(1, color="black")
-        axes.set_xlabel("speed over the fastest other contender")
-        axes.invert_yaxis()
-        axes.margins(x=0.1)
-        figure.suptitle(self.title())
-        figure.savefig(path)
+def fastest_peer(race: dict[str, Row]) -> Row | None:
+    peers = [row for name, row in race.items() if name not in OWN]
+    return min(peers, key=lambda row: row.microseconds, default=None)

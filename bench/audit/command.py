@@ -12,9 +12,11 @@ from tqdm import tqdm
 import switch_kernels as sk
 from bench.audit import cubin
 from bench.audit.trace import Trace, trace_step
-from bench.cases import CASES, PRECISIONS, Case, draw_choices, parse_case
+from bench.cases import CASES, PRECISIONS, Case, parse_case
+from bench.data import draw_choices
 from bench.peers.own import Jittered, Kernels
-from bench.results import environment, table, write_json
+from bench.results import environment, write_json
+from bench.tables import table
 from switch_kernels.runtime import backend
 
 MAX_LAUNCHES = 10
@@ -22,7 +24,7 @@ Record = dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--cases", nargs="+", type=parse_case, default=[*CASES.values()])
+    parser.add_argument("--cases", nargs="+", type=parse_case, default=[*CASES.values()][:8])
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=["bf16"])
     parser.add_argument("--out", type=Path, default=Path("results/audit.json"))
 
@@ -75,7 +77,7 @@ def _expert_flops(case: Case) -> Record:
         choices = draw_choices(
             dataclasses.replace(case, skewed=name == "skewed"), torch.device("cpu")
         )
-        logits = torch.nn.functional.one_hot(choices, case.experts).float()
+        logits = torch.nn.functional.one_hot(choices[:, 0], case.experts).float()
         routing = sk.route_logits(logits, capacity_factor=case.capacity_factor, layout="packed")
         rows = int(routing.offsets[-1])
         record[f"packed GFLOP, {name}"] = round(per_row * rows, 2)

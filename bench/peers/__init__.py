@@ -1,22 +1,49 @@
-"""Everything that the package is timed against."""
+"""Everything that is timed, by name: the package itself and its peers."""
 
 from bench.peers.base import Contender
 from bench.peers.deepspeed import DeepSpeed
+from bench.peers.hugging_face import (
+    BatchedBlock,
+    BatchedExperts,
+    GroupedExperts,
+    PatchedBlock,
+    SonicExperts,
+    StockBlock,
+)
+from bench.peers.indexing import Indexing, PaddedLayer
+from bench.peers.layer import LayerContender
+from bench.peers.liger import Liger
 from bench.peers.megablocks import MegaBlocks
-from bench.peers.megatron import Megatron, TEPermutation
-from bench.peers.own import Indexing, Kernels, Reference
+from bench.peers.megatron import Megatron, MegatronWithTE
+from bench.peers.own import ComposedLayer, FusedLayer, Kernels, Reference
+from bench.peers.transformer_engine import TEGroupedLayer
+from bench.results import OURS
 
-OURS = "switch_kernels"
 COMPILED = "-compiled"  # the suffix of those that run under torch.compile
 
-CONTENDERS: dict[str, type[Contender]] = {
+ROUTERS: dict[str, type[Contender]] = {
     OURS: Kernels,
-    "reference": Reference,
     "megatron": Megatron,
-    "te-permutation": TEPermutation,
+    "te-permutation": MegatronWithTE,
     "megablocks": MegaBlocks,
     "deepspeed": DeepSpeed,
-    f"reference{COMPILED}": Reference,
     f"indexing{COMPILED}": Indexing,
     f"megatron{COMPILED}": Megatron,
+    "reference": Reference,
+    f"reference{COMPILED}": Reference,
+}
+LAYERS: dict[str, type[LayerContender]] = {
+    OURS: FusedLayer,
+    "composed": ComposedLayer,
+    "transformers-grouped": GroupedExperts,
+    "transformers-batched": BatchedExperts,
+    "te-grouped": TEGroupedLayer,
+    f"padded{COMPILED}": PaddedLayer,
+    "liger": Liger,
+    "sonicmoe": SonicExperts,
+}
+BLOCKS: dict[str, type[LayerContender]] = {
+    OURS: PatchedBlock,
+    "stock": StockBlock,
+    "stock-batched": BatchedBlock,
 }

@@ -20,8 +20,6 @@ class Routed(NamedTuple):
 class Contender(ABC):
     """One way to route the tokens of a case. Its buffer is `[N, C, d]`, or packed `[T, d]`."""
 
-    packs_without_capacity = False
-
     def __init__(self, case: Case, device: torch.device) -> None:
         self.tokens, self.experts, self.capacity = case.tokens, case.experts, case.capacity
         self.factor = case.capacity_factor

@@ -3,12 +3,12 @@
 import importlib
 import importlib.util
 import sys
-from pathlib import Path
 from types import ModuleType
 
 import torch
 
-PEERS = Path(__file__).parents[2] / "build" / "peers"
+from bench import PEERS
+from bench.peers import autotuning
 
 
 def load(name: str) -> ModuleType:
@@ -21,12 +21,16 @@ def load(name: str) -> ModuleType:
         raise ImportError(f"{error}; run `make peers`") from error
 
 
-def load_triton_file(name: str, device: torch.device) -> ModuleType:
-    """One file of Triton kernels, from a peer whose package cannot load without its binary."""
+def need_triton(device: torch.device) -> None:
     import triton
 
     if device.type != "cuda" and not triton.knobs.runtime.interpret:
-        raise RuntimeError("its Triton kernels need a GPU")
+        raise ImportError("its Triton kernels need a GPU")
+
+
+def load_triton_file(name: str, device: torch.device) -> ModuleType:
+    """One file of Triton kernels, from a peer whose package cannot load without its binary."""
+    need_triton(device)
     path = PEERS / "unimportable" / f"{name.replace('.', '/')}.py"
     if not path.exists():
         raise ImportError(f"found no {name}; run `make peers`")
@@ -34,4 +38,5 @@ def load_triton_file(name: str, device: torch.device) -> ModuleType:
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    autotuning.adopt(module)
     return module

@@ -1,9 +1,6 @@
 """Megatron-Core's routing, with its own permutation or with TransformerEngine's Triton kernels."""
 
-import functools
-import sys
 import typing
-from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,6 +10,7 @@ from torch import Tensor
 from bench.cases import Case
 from bench.peers import loading
 from bench.peers.base import Contender, Routed
+from bench.peers.transformer_engine import Permutation
 
 
 class Megatron(Contender):
@@ -57,70 +55,19 @@ class Megatron(Contender):
         )
 
 
-@functools.cache
-def _te_permutation(device: torch.device) -> ModuleType:
-    common = "transformer_engine.common.triton.permutation"
-    supplied: dict[str, Any] = {
-        common: loading.load_triton_file(common, device),
-        "transformer_engine.pytorch.device": SimpleNamespace(te_device_type=lambda: device.type),
-    }
-    sys.modules.update(supplied)
-    try:
-        return loading.load_triton_file("transformer_engine.pytorch.triton.permutation", device)
-    finally:
-        for name in supplied:
-            del sys.modules[name]
-
-
-class TEPermutation(Megatron):
+class MegatronWithTE(Megatron):
     """Lacks TE's fused router, which needs its binary."""
 
-    packs_without_capacity = True
-
     def __init__(self, case: Case, device: torch.device) -> None:
-        self.te = _te_permutation(device)
         super().__init__(case, device)
         self.shape = (self.experts, self.capacity) if self.factor else (self.tokens,)
-        self.rows = torch.Size(self.shape).numel()
+        self.permutation = Permutation(case, torch.Size(self.shape).numel(), device)
 
     def _plan(self, chosen: Tensor) -> Any:
-        return self.te.make_row_id_map(chosen, self.tokens, self.experts, self.rows)
+        return self.permutation.row_ids(chosen)
 
     def dispatch(self, x: Tensor, plan: Any) -> Tensor:
-        return _Permute.apply(x.to(self.dtype), plan, self).view(*self.shape, -1)
+        return self.permutation.permute(x.to(self.dtype), plan).view(*self.shape, -1)
 
     def combine(self, expert_out: Tensor, gate: Tensor, plan: Any) -> Tensor:
-        return _Unpermute.apply(expert_out.flatten(0, -2), gate, plan, self)
-
-    def unpermute(self, rows: Tensor, gate: Tensor | None, row_ids: Tensor) -> Tensor:
-        sizes = (self.tokens, self.experts, rows.shape[1])
-        return self.te.unpermute_with_mask_map(rows, row_ids, gate, None, None, *sizes)[0]
-
-
-class _Permute(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, row_ids: Tensor, peer: TEPermutation) -> Tensor:
-        ctx.row_ids, ctx.peer = row_ids, peer
-        sizes = (peer.tokens, peer.experts, peer.rows, x.shape[1])
-        return peer.te.permute_with_mask_map(x, row_ids, None, None, None, *sizes, None)[0]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return ctx.peer.unpermute(grad, None, ctx.row_ids), None, None
-
-
-class _Unpermute(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, gate: Tensor, row_ids: Tensor, peer: TEPermutation
-    ) -> Tensor:
-        ctx.save_for_backward(row_ids, rows, gate)
-        ctx.peer = peer
-        return peer.unpermute(rows, gate, row_ids)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        peer = ctx.peer
-        sizes = (peer.tokens, peer.experts, peer.rows, grad.shape[1])
-        backward = peer.te.unpermute_with_mask_map_bwd_with_merging_probs
-        return *backward(grad, *ctx.saved_tensors, None, *sizes), None, None
+        return self.permutation.unpermute(expert_out.flatten(0, -2), gate, plan)

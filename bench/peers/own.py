@@ -1,20 +1,21 @@
-"""The package, its reference, and the index-based PyTorch that one would write for a compiler."""
+"""The package: its routing step and that of its reference, and its layer fused and composed."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 import switch_kernels as sk
+from bench.cases import Case
+from bench.data import Weights
 from bench.peers.base import Contender, Routed
+from bench.peers.layer import ACTIVATE, LayerContender
 from switch_kernels.functional import dispatch_with_jitter
 
 
 class Kernels(Contender):
     api: Any = sk
-    packs_without_capacity = True
 
     def _options(self) -> dict[str, Any]:
         return {"capacity_factor": self.factor, "layout": "padded" if self.factor else "packed"}
@@ -47,27 +48,34 @@ class Reference(Kernels):
     api = sk.reference
 
 
-class Indexing(Contender):
-    """A 16-bit router, and none of the reference's care for padding, groups or NaN."""
-
-    def route(self, x: Tensor, weight: Tensor) -> Routed:
-        probs = F.linear(x.to(self.dtype), weight.to(self.dtype)).softmax(-1, dtype=torch.float32)
-        gate, expert = probs.max(-1)
-        chosen = torch.arange(self.experts, device=x.device)[:, None] == expert
-        queued = chosen.cumsum(1, dtype=torch.int32)
-        rank = queued.gather(0, expert[None])[0] - 1
-        rows = self.experts * self.capacity
-        slot = torch.where(rank < self.capacity, expert * self.capacity + rank, rows)
-        position = torch.arange(self.tokens, device=x.device)
-        token = position.new_full((rows + 1,), self.tokens).scatter(0, slot, position)[:rows]
-        return Routed(gate, self.aux_loss(probs, queued[:, -1]), (slot, token))
-
-    def dispatch(self, x: Tensor, plan: Any) -> Tensor:
-        return _take(x.to(self.dtype), plan[1]).view(self.experts, self.capacity, -1)
-
-    def combine(self, expert_out: Tensor, gate: Tensor, plan: Any) -> Tensor:
-        return (gate[:, None] * _take(expert_out.flatten(0, 1), plan[0])).to(self.dtype)
+def _top_k(case: Case) -> dict[str, Any]:
+    return {"top_k": case.top_k} if case.top_k > 1 else {}
 
 
-def _take(rows: Tensor, index: Tensor) -> Tensor:
-    return rows[index.clamp(max=len(rows) - 1)] * (index < len(rows))[:, None]
+class FusedLayer(LayerContender):
+    """`SwitchLayer`. It has no capacity, so that it never does less work than a peer."""
+
+    def __init__(self, case: Case, weights: Weights, busiest: int, **options: Any) -> None:
+        super().__init__(case, weights, busiest)
+        options = {"capacity_factor": None, "activation": case.activation, **options}
+        layer: Any = sk.SwitchLayer(
+            case.width, case.d_ff or 0, case.experts, device="meta", **_top_k(case), **options
+        )
+        layer.router.weight, layer.experts.w_in, layer.experts.w_out = weights
+        self.layer = layer.train(case.training)
+
+    def __call__(self, x: Tensor) -> Sequence[Tensor]:
+        return self.layer(x)[:2]
+
+
+class ComposedLayer(LayerContender):
+    """The same layer from the public functions, with PyTorch's activation between the matmuls."""
+
+    def __call__(self, x: Tensor) -> Sequence[Tensor]:
+        router, w_in, w_out = self.weights
+        rows, routing = sk.route_and_dispatch(
+            x, router, capacity_factor=None, layout="packed", **_top_k(self.case)
+        )
+        hidden = ACTIVATE[self.case.activation](sk.grouped_linear(rows, w_in, routing.offsets))
+        out = sk.grouped_linear(hidden, w_out, routing.offsets)
+        return sk.combine(out, routing), routing.aux_loss

@@ -1,109 +1,124 @@
-"""Times the package beside its reference and the installed peers."""
+"""Times the package beside its peers."""
 
 import argparse
-import dataclasses
+import contextlib
+import functools
 import itertools
+import os
+import random
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch._functorch import config as functorch_config
-from tqdm import tqdm
 
-from bench.cases import CASES, PRECISIONS, Case, parse_case, random_cases
-from bench.peers import COMPILED, CONTENDERS, OURS
-from bench.results import Results, Row
-from bench.timing.layers import HF_CONTENDERS, HF_PATCHED, layer_jobs
-from bench.timing.timer import Timer, make_timer
-from bench.timing.workloads import Job, op_jobs, routing_jobs
+from bench import tables
+from bench.cases import ACTIVATIONS, CASES, PRECISIONS, parse_case, random_cases
+from bench.peers import COMPILED
+from bench.results import OWN, Results
+from bench.timing.runner import Outcome, Runner, failure
+from bench.timing.suites import SUITES, Task
+from bench.timing.workers import Relay, Worker, WorkerLost, compile_in_parallel
 
-SUITES: dict[str, Callable[[str, Case, torch.device], Iterator[Job]]] = {
-    "routing": routing_jobs,
-    "ops": op_jobs,
-    "layer": layer_jobs,
-    "hf": layer_jobs,
-}
-_HF_DECODE = Case("decode-128", 32, 768, 128, None, 3072)  # the block's target starts at 64 experts
+_QUICK_CASES, _QUICK_SUITES = "decode small", ("routing", "layer")
+_CONTEXT_BYTES = 1e9  # what a process takes on the GPU before it holds any tensor
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    names = dict.fromkeys(name for suite in SUITES.values() for name in suite.contenders)
+    shapes = f"{', '.join(CASES)} or T,d,N,CF[,d_ff[,k]], with variants as in base-8:swiglu"
     add("--quick", action="store_true", help="routing and layer on two small cases, uncompiled")
-    add("--cases", nargs="+", type=parse_case, help=f"{', '.join(CASES)}, or T,d,N,CF[,d_ff]")
-    add("--random", type=int, help="random shapes to add (default: 2, or 0 with --cases)")
+    add("--cases", nargs="+", type=parse_case, help=shapes)
+    add("--random", type=int, default=0, help="random shapes to add")
     add("--suites", nargs="+", choices=SUITES)
-    add("--contenders", nargs="+", choices=[*CONTENDERS, *HF_CONTENDERS])
+    add("--contenders", nargs="+", choices=names)
+    add("--ours", action="store_true", help="leave out the peers")
     add("--no-compile", action="store_true", help="leave out the torch.compile contenders")
-    add("--precisions", nargs="+", choices=PRECISIONS, default=["bf16"])
-    add("--routing", nargs="+", choices=("balanced", "skewed"), default=["balanced"])
-    add("--seconds", type=float, default=0.1, help="of samples for each figure")
-    add("--out", type=Path, default=Path("results/bench.json"), help="the plot goes beside it")
+    add("--activations", nargs="+", choices=ACTIVATIONS, help="run every case with each")
+    add("--precisions", nargs="+", choices=PRECISIONS, help="run every case with each")
+    add("--routing", nargs="+", choices=("balanced", "skewed"), help="run every case with each")
+    add("--profile", action="store_true", help="also list the time of each of our kernels")
+    add("--need-peer", action="store_true", help="fail unless a peer is timed")
+    add("--seconds", type=float, default=0.05, help="of samples for each figure")
+    add("--workers", type=int, help="that compile (default: the cores; without a GPU, none)")
+    add("--compile-limit", type=float, default=120, help="seconds for compiling ahead")
+    add("--contender-limit", type=float, default=60, help="seconds for a contender on a case")
+    add("--out", type=Path, default=Path("results/bench.json"))
 
 
-def _plan(args: argparse.Namespace) -> Iterator[tuple[str, Case, str]]:
-    """Each suite, case and contender to measure."""
-    shapes = args.cases or ([CASES["decode"], CASES["small"]] if args.quick else [*CASES.values()])
-    everything = not (args.cases or args.quick)
-    shapes += random_cases(2 * everything if args.random is None else args.random)
-    for suite in args.suites or (("routing", "layer") if args.quick else SUITES):
+def plan(args: argparse.Namespace, on_gpu: bool) -> list[Task]:
+    """Each contender on each case of each suite."""
+    extra, tasks = random_cases(args.random, random.Random()), []
+    variants = [words for words in (args.activations, args.precisions, args.routing) if words]
+    for title in args.suites or (_QUICK_SUITES if args.quick else SUITES):
+        suite = SUITES[title]
         names = [
             name
-            for name in (HF_CONTENDERS if suite == "hf" else CONTENDERS)
-            if name in (args.contenders or [name])
+            for name in args.contenders or suite.usual
+            if name in suite.contenders
+            and (name in OWN or not args.ours)
             and not (name.endswith(COMPILED) and (args.quick or args.no_compile))
         ]
-        extra = [_HF_DECODE] if suite == "hf" and everything else []
-        variants = itertools.product(shapes + extra, args.precisions, args.routing, names)
-        for shape, precision, routing, name in variants:
-            if shape.d_ff or SUITES[suite] is not layer_jobs:
-                case = dataclasses.replace(shape, precision=precision, skewed=routing == "skewed")
-                yield suite, case, name
+        usual = map(parse_case, (_QUICK_CASES if args.quick else suite.cases).split())
+        shapes = [*(args.cases or usual), *extra]
+        for shape, words in itertools.product(shapes, itertools.product(*variants)):
+            case = shape.but(*words) if suite.has_experts else shape.but(*words, "relu")
+            case = case if on_gpu else case.shrunk()
+            tasks += [Task(title, case, name) for name in names if suite.serves(name, case)]
+    return list(dict.fromkeys(tasks))
 
 
-def _measure(results: Results, timer: Timer, job: Job, case: Case, name: str, mode: str) -> Row:
-    median, spread = timer.time(job.calls, mode)
-    rate = job.bytes and job.bytes / median / 1e3
-    share, peak = rate and rate / results.copy_gb_per_s, timer.peak_bytes(job.calls[0])
-    return Row(case, job.work, mode, name, median, spread, rate, share, peak and peak / 1e6)
+def _compile_ahead(tasks: list[Task], args: argparse.Namespace, count: int) -> None:
+    needed = list(dict.fromkeys(each for task in tasks for each in task.compile_tasks()))
+    start, memory = time.monotonic(), 8e9
+    workers = [Worker(functools.partial(Runner, 0)) for _ in needed[:count]]
+    if torch.cuda.is_available():
+        total = torch.cuda.get_device_properties().total_memory
+        memory = total - _CONTEXT_BYTES * (len(workers) + 2)
+    done = list(compile_in_parallel(needed, workers, memory, args.compile_limit))
+    print(f"Compiled for {len(done)} of {len(needed)} tasks in {time.monotonic() - start:.0f} s")
 
 
-def _run(results: Results, timer: Timer, suite: str, case: Case, name: str) -> None:
-    """Notes why a contender fails, so that the rest can go on."""
-
-    def note(where: str, error: Exception) -> None:
-        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        results.failures.append({"contender": name, "where": where, "reason": reason})
-
-    torch.manual_seed(0)
-    if name.endswith(COMPILED):
-        torch.compiler.reset()  # or the recompile limit would send later cases back to eager
-    try:
-        with torch.set_grad_enabled(case.training):
-            for job in SUITES[suite](name, case, timer.device):
-                for mode in timer.modes:
-                    try:
-                        results.add(_measure(results, timer, job, case, name, mode))
-                    except Exception as error:
-                        note(f"{case.label}, {job.work}, {mode}", error)
-    except Exception as error:
-        note(f"{case.label}, {suite}", error)
+@contextlib.contextmanager
+def _runner(tasks: list[Task], args: argparse.Namespace) -> Iterator[Callable[..., Any]]:
+    """Yields what calls a `Runner`'s method, here or in another process."""
+    cores = (os.cpu_count() or 1) * torch.cuda.is_available()
+    count = min(cores, 32) if args.workers is None else args.workers
+    if not count:
+        runner = Runner(args.seconds)
+        yield lambda method, *arguments: getattr(runner, method)(*arguments)
+        return
+    make_runner = functools.partial(Runner, args.seconds)
+    with contextlib.closing(Relay(make_runner, args.contender_limit)) as relay:
+        _compile_ahead(tasks, args, count)
+        yield relay.call
 
 
 def main(args: argparse.Namespace) -> int:
-    timer, ours = make_timer(args.seconds), (OURS, HF_PATCHED)
-    # Donated buffers would forbid timing a compiled backward pass repeatedly.
-    with timer.context(), functorch_config.patch(donated_buffer=False):
-        results = Results(timer.device, timer.copy_bandwidth() / 1e9)
-        for suite, case, name in (progress := tqdm(list(_plan(args)), unit="run")):
-            progress.set_description(f"{suite}: {case.label}: {name}")
-            _run(
-                results, timer, suite, case if timer.device.type == "cuda" else case.shrunk(), name
-            )
+    tasks = plan(args, torch.cuda.is_available())
+    # Last, because the profiler can slow the launches that follow it.
+    profiles = [t._replace(profile=True) for t in tasks if args.profile and t.contender in OWN]
+    with _runner(tasks, args) as call:
+        results, missing = Results(call("machine")), set()
+        for task in tasks + [task for task in profiles if task.suite != "ops"]:
+            if task.contender in missing:
+                continue
+            start = time.monotonic()
+            try:
+                outcome = call("run", task)
+            except WorkerLost as error:
+                outcome = Outcome(notes=[failure(task, str(error))])
+            missing |= {note.contender for note in outcome.notes if note.kind == "missing"} - OWN
+            results.rows += outcome.rows
+            results.profiles += outcome.profiles
+            results.notes += outcome.notes
             results.save(args.out)
-    print(results.text(ours))
-    if results.rows:
-        results.plot(args.out.with_suffix(".png"), ours)
-        print(f"Wrote {args.out} and {args.out.with_suffix('.png')}")
-    return int(
-        not results.rows or any(failure["contender"] in ours for failure in results.failures)
-    )
+            said = [f"{row.microseconds:.1f} µs {row.mode}" for row in outcome.rows[:2]]
+            said += [f"{note.kind.upper()}: {note.reason}" for note in outcome.notes]
+            print(f"[{time.monotonic() - start:4.1f} s] {task}", *said, sep="  ", flush=True)
+    print(f"\n{tables.full_report(results)}\nWrote {args.out}")
+    ours_failed = any(note.contender in OWN and note.kind != "too large" for note in results.notes)
+    no_peer = all(row.contender in OWN for row in results.rows)
+    return int(not results.rows or ours_failed or (args.need_peer and no_peer))

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from bench.audit.offline import offline_gpu
-from bench.cases import Case, draw_tokens, draw_weight
-from bench.peers import OURS
+from bench.cases import Case
+from bench.data import draw_tokens, draw_weight
 from bench.peers.own import Kernels
-from bench.results import environment, table, write_json
+from bench.results import OURS, environment, write_json
+from bench.tables import table
 from bench.timing.timer import Timer
-from bench.timing.workloads import Call, both_directions, routing_jobs
+from bench.timing.workloads import Call, RoutingData, both_directions, routing_jobs
 
 _CASE = Case("tiny", 64, 16, 8, 1.25)
 _CPU = torch.device("cpu")
@@ -61,10 +62,12 @@ def main(args: argparse.Namespace) -> int:
         }
     for name in ("reference", "megatron", "deepspeed"):
         try:
-            times[name] = timer.time(next(routing_jobs(name, _CASE, _CPU)).calls, "eager")
+            times[name] = timer.time(
+                next(routing_jobs(name, RoutingData(_CASE, _CPU))).calls, "eager"
+            )
         except ImportError as error:
             print(f"Not timed: {name}: {error}")
-    rows = [(name, round(median), round(spread)) for name, (median, spread) in times.items()]
+    rows = [(name, round(median), round(spread)) for name, (median, spread, _) in times.items()]
     print(table(("forward and backward", "CPU µs", "IQR"), rows))
     figures = {name: timing._asdict() for name, timing in times.items()}
     write_json(args.out, {"environment": environment(_CPU), "microseconds": figures})

@@ -1,83 +1,55 @@
-"""Builds the checked layer steps: `SwitchLayer`, padded experts, and Hugging Face's block."""
+"""Builds the checked layer steps: a router and its experts, forward and backward."""
 
-import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Iterator
 
 import torch
-from torch import Tensor, nn
 
-import switch_kernels as sk
-from bench.cases import PRECISIONS, Case, draw_tokens, draw_weight
-from bench.peers import CONTENDERS, OURS
+from bench.cases import Case
+from bench.data import draw_tokens, draw_weights, expert_loads
+from bench.peers import BLOCKS, LAYERS, LayerContender
 from bench.timing import verify
 from bench.timing.workloads import Job, both_directions, prepared
 
-Layer = tuple[Callable[[Tensor], Sequence[Tensor]], Sequence[Tensor]]  # and its parameters
 
-HF_PATCHED = "hf-patched"
-HF_CONTENDERS = (HF_PATCHED, "hf-stock")
+class LayerData:
+    """What all contenders share in a case. Without `checked` it serves only for compiling."""
 
+    def __init__(self, case: Case, device: torch.device, checked: bool = True) -> None:
+        self.case, self.device, self.checked = case, device, checked
+        self.weights = draw_weights(case, device)
+        self.x = draw_tokens(case, self.weights.router)
+        self.loads = expert_loads(case, self.x, self.weights.router)
 
-def _switch_layer(case: Case, router: Tensor, w_in: Tensor, w_out: Tensor) -> Layer:
-    layer = sk.SwitchLayer(
-        case.width, w_in.shape[1], case.experts, capacity_factor=case.capacity_factor, device="meta"
-    )
-    weights = {"router.weight": router, "experts.w_in": w_in, "experts.w_out": w_out}
-    layer.train(case.training).load_state_dict(weights, assign=True)
-    return lambda x: layer(x)[:2], list(layer.parameters())
+    @functools.cached_property
+    def expected(self) -> verify.Expected:
+        return verify.expected_layer(self.case, self.x, self.weights)
 
+    @property
+    def flops(self) -> int:
+        """Of the experts' matmuls. Backward takes twice as many as forward."""
+        return (6 if self.case.training else 2) * self.case.choices * self.case.expert_weights
 
-def _padded_layer(name: str, case: Case, router: Tensor, w_in: Tensor, w_out: Tensor) -> Layer:
-    if not case.training and CONTENDERS[name].packs_without_capacity:
-        case = dataclasses.replace(case, capacity_factor=case.experts)  # a slot for every token
-    contender = CONTENDERS[name](case, router.device)
-
-    def layer(x: Tensor) -> Sequence[Tensor]:
-        buffer, (gate, aux_loss, plan) = contender.route_and_dispatch(x, router)
-        out = torch.bmm(torch.bmm(buffer, w_in.mT).relu(), w_out.mT)
-        return contender.combine(out, gate, plan), 1e-2 * aux_loss
-
-    return layer, (router, w_in, w_out)
-
-
-def _hf_block(name: str, case: Case, router: Tensor, w_in: Tensor, w_out: Tensor) -> Layer:
-    """A training batch is one sequence, and a decode batch has a token per sequence."""
-    from transformers import SwitchTransformersConfig, SwitchTransformersSparseMLP
-
-    config = SwitchTransformersConfig(
-        d_model=case.width,
-        d_ff=w_in.shape[1],
-        num_experts=case.experts,
-        expert_capacity=case.capacity,
-        dropout_rate=0.0,
-        router_jitter_noise=0.0,
-    )
-    with torch.device("meta"):
-        block: nn.Module = SwitchTransformersSparseMLP(config).train(case.training)
-    weights = {"router.classifier.weight": router.detach()}
-    for kind, stack in (("wi", w_in), ("wo", w_out)):
-        weights |= {f"experts.expert_{i}.{kind}.weight": w for i, w in enumerate(stack.detach())}
-    block.load_state_dict(weights, assign=True)
-    if name == HF_PATCHED:
-        sk.hf.patch_model(block)
-    axis = 0 if case.training else 1
-    return lambda x: (block(x.unsqueeze(axis)).squeeze(axis),), list(block.parameters())
+    @property
+    def weight_bytes(self) -> int:
+        """The chosen experts are read in each direction, and every expert gets a gradient."""
+        chosen = int(self.loads.count_nonzero())
+        experts = 2 * chosen + self.case.experts if self.case.training else chosen
+        return experts * self.case.expert_weights * self.weights.w_in.element_size()
 
 
-def layer_jobs(name: str, case: Case, device: torch.device) -> Iterator[Job]:
-    """The whole layer with ReLU experts. The routing contenders get padded `bmm` experts."""
-    assert case.d_ff is not None
-    router, dtype = draw_weight(case, device), PRECISIONS[case.precision][0]
-    weights = [router]
-    for shape in ((case.d_ff, case.width), (case.width, case.d_ff)):
-        weight = torch.empty(case.experts, *shape, device=device, dtype=dtype)
-        weights.append(weight.normal_(std=shape[1] ** -0.5).requires_grad_(case.training))
-    if name == OURS:
-        layer, parameters = _switch_layer(case, *weights)
-    else:
-        build = _hf_block if name in HF_CONTENDERS else _padded_layer
-        layer, parameters = build(name, case, *weights)
-    layer, x = prepared(layer, name, case, device), draw_tokens(case, router)
-    verify.layer_step(case, layer, x, weights)
-    work = "HF block" if name in HF_CONTENDERS else "layer step"
-    yield Job(work, [both_directions(lambda: layer(x), (x, *parameters))])
+def _jobs(work: str, kind: type[LayerContender], name: str, data: LayerData) -> Iterator[Job]:
+    contender = kind(data.case, data.weights, int(data.loads.max()))
+    layer = prepared(contender.__call__, name, data.case, data.device)
+    if data.checked:
+        verify.layer_step(contender, layer, data.x, data.expected)
+    call = both_directions(lambda: layer(data.x), (data.x, *contender.parameters))
+    yield Job(work, [call], data.weight_bytes, data.flops)
+
+
+def layer_jobs(name: str, data: LayerData) -> Iterator[Job]:
+    return _jobs("layer step", LAYERS[name], name, data)
+
+
+def block_jobs(name: str, data: LayerData) -> Iterator[Job]:
+    return _jobs("transformers block", BLOCKS[name], name, data)

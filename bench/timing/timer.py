@@ -8,12 +8,22 @@ from typing import Any, NamedTuple
 
 import torch
 
+from bench.peers.autotuning import ballast
+
 
 class Timing(NamedTuple):
-    """Microseconds per call: the median, and the distance between the quartiles."""
+    """Microseconds per call: the median, the interquartile range and the host's part."""
 
     median: float
     spread: float
+    host: float = 0.0
+
+
+class CannotCapture(RuntimeError):
+    """The work waits for the GPU, so a CUDA graph cannot hold it."""
+
+
+Sampler = Callable[[], tuple[float, float]]  # microseconds in all, and on the host
 
 
 class Timer:
@@ -36,28 +46,37 @@ class Timer:
         """Bytes read and written per second by a plain copy of more than any cache holds."""
         source = torch.randn(2**28 if self.device.type == "cuda" else 2**25, device=self.device)
         target = torch.empty_like(source)
-        return 2e6 * source.nbytes / self.time([lambda: target.copy_(source)], "eager").median
+        times = [self.time([lambda: target.copy_(source)], mode).median for mode in self.modes]
+        return 2e6 * source.nbytes / min(times)
+
+    def matmul_rate(self) -> float:
+        """FLOPs per second of a large bf16 matmul on random data."""
+        size = 8192 if self.device.type == "cuda" else 512
+        a, b = torch.randn(2, size, size, device=self.device, dtype=torch.bfloat16)
+        return 2e6 * size**3 / self.time([lambda: a @ b.T], self.modes[-1]).median
 
     def time(self, calls: Sequence[Callable[[], Any]], mode: str) -> Timing:
         def run() -> None:
             for call in calls:
                 call()
 
-        for _ in range(2):
-            run()
+        run()
         sample = self._sampler(run, mode)
-        samples: list[float] = []
+        sample()
+        samples: list[tuple[float, float]] = []
         end = time.perf_counter() + self.seconds
         while len(samples) < 5 or time.perf_counter() < end:
-            samples.append(sample() / len(calls))
-        low, median, high = statistics.quantiles(samples)
-        return Timing(median, high - low)
+            samples.append(sample())
+        whole, host = ([t / len(calls) for t in times] for times in zip(*samples, strict=True))
+        low, median, high = statistics.quantiles(whole)
+        return Timing(median, high - low, statistics.median(host))
 
-    def _sampler(self, run: Callable[[], None], mode: str) -> Callable[[], float]:
-        def sample() -> float:
+    def _sampler(self, run: Callable[[], None], mode: str) -> Sampler:
+        def sample() -> tuple[float, float]:
             start = time.perf_counter()
             run()
-            return 1e6 * (time.perf_counter() - start)
+            elapsed = 1e6 * (time.perf_counter() - start)
+            return elapsed, elapsed
 
         return sample
 
@@ -69,7 +88,7 @@ class CudaTimer(Timer):
         super().__init__(device, seconds)
         # Backward runs on its forward's stream, and the default stream cannot be captured.
         self.stream = torch.cuda.Stream()
-        self.ballast = torch.zeros(2**26, device=device)
+        self.ballast = ballast()
         torch.cuda.synchronize()
 
     def context(self) -> contextlib.AbstractContextManager[Any]:
@@ -81,19 +100,21 @@ class CudaTimer(Timer):
         call()
         return torch.cuda.max_memory_allocated() - before
 
-    def _sampler(self, run: Callable[[], None], mode: str) -> Callable[[], float]:
+    def _sampler(self, run: Callable[[], None], mode: str) -> Sampler:
         work = self._captured(run) if mode == "graph" else run
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
 
-        def sample() -> float:
+        def sample() -> tuple[float, float]:
             self.ballast.sum()  # evicts L2 by reading, which leaves nothing to write back
             if mode == "eager":
                 torch.cuda.synchronize()  # or the host would get a head start
             start.record()
+            began = time.perf_counter()
             work()
+            host = time.perf_counter() - began
             end.record()
             end.synchronize()
-            return 1e3 * start.elapsed_time(end)
+            return 1e3 * start.elapsed_time(end), 1e6 * host
 
         return sample
 
@@ -102,6 +123,10 @@ class CudaTimer(Timer):
         torch.cuda.set_sync_debug_mode("error")
         try:
             run()
+        except RuntimeError as error:
+            if "synchronizing" not in str(error):
+                raise
+            raise CannotCapture from error
         finally:
             torch.cuda.set_sync_debug_mode("default")
         graph = torch.cuda.CUDAGraph()

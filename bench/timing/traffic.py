@@ -12,8 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 import switch_kernels as sk
-from bench.cases import BF16, Case, draw_tokens, draw_weight, parse_case
-from bench.results import table
+from bench.cases import BF16, Case, parse_case
+from bench.data import draw_tokens, draw_weight
+from bench.tables import table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,11 +4,14 @@ Contenders drop different tokens, so each is held to the plain formula on the to
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from bench.cases import PRECISIONS, Case
+from bench.data import Weights
+from bench.peers.layer import ACTIVATE, LayerContender
 
 Step = Callable[[Tensor, Tensor, Tensor], Sequence[Tensor]]
 
@@ -63,41 +66,65 @@ def routing_step(case: Case, step: Step, x: Tensor, weight: Tensor, expert_out: 
         assert_close(name, ours, theirs)
 
 
+class Expected(NamedTuple):
+    """A layer that drops nothing, in fp32. Of `w_in` and `w_out`, only some experts' gradients."""
+
+    expert: Tensor
+    y: Tensor
+    grad_y: Tensor
+    grad_x: Tensor
+    grad_router: Tensor
+    expert_grads: dict[int, tuple[Tensor, Tensor]]
+
+
 @torch.enable_grad()
-def _dropless_layer(
-    case: Case, x: Tensor, weights: Sequence[Tensor], grad: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Each token's expert, output and gradient, in fp32 and one expert at a time.
+def expected_layer(case: Case, x: Tensor, weights: Weights) -> Expected:
+    """Computes one expert at a time, which takes little memory.
 
     The experts get inputs rounded as the contenders' are. A hidden unit near zero could otherwise
     fall on the other side of the ReLU, where the gradient jumps.
     """
-
-    def rounded(tensor: Tensor) -> Tensor:
-        return tensor.detach().to(PRECISIONS[case.precision][2]).float()
-
-    router, w_in, w_out = weights
-    x32 = _twin(x)
-    gate, expert = (x32 @ router.detach().float().T).softmax(1).max(1)
-    out, dx = torch.empty_like(x32), torch.empty_like(x32)
-    for index in expert.unique().tolist():
-        mine = expert == index
-        rows = rounded(x[mine]).requires_grad_()
-        result = (rows @ rounded(w_in[index]).T).relu() @ rounded(w_out[index]).T
-        out[mine] = result.detach()
-        dx[mine] = torch.autograd.grad(result, rows, gate[mine, None] * grad[mine])[0]
-    y = gate[:, None] * out
-    return expert, y.detach(), dx + torch.autograd.grad(y, x32, grad.float())[0]
+    dtype = PRECISIONS[case.precision][2]
+    x32, router = _twin(x), _twin(weights.router)
+    gate, expert = (x32 @ router.T).softmax(1).topk(case.top_k)
+    queues = expert.flatten().argsort().split(expert.flatten().bincount().tolist())
+    grad_y = torch.randn_like(x32).to(dtype).float()
+    y, grad_x, grad_gate = torch.zeros_like(x32), torch.zeros_like(x32), torch.zeros_like(gate)
+    sampled, expert_grads = (0, len(queues) - 1), {}
+    for index, choices in enumerate(queues):
+        tokens = choices // case.top_k
+        exact = (x.detach()[tokens], weights.w_in.detach()[index], weights.w_out.detach()[index])
+        rows, w_in, w_out = (_twin(tensor.to(dtype)) for tensor in exact)
+        share = _twin(gate.flatten()[choices])
+        out = share[:, None] * (ACTIVATE[case.activation](rows @ w_in.T) @ w_out.T)
+        wanted = (rows, share, w_in, w_out) if index in sampled else (rows, share)
+        grads = torch.autograd.grad(out, wanted, grad_y[tokens])
+        y[tokens] += out.detach()
+        grad_x[tokens] += grads[0]
+        grad_gate.view(-1)[choices] = grads[1]
+        if index in sampled:
+            expert_grads[index] = (grads[2], grads[3])
+    through_router, grad_router = torch.autograd.grad(gate, (x32, router), grad_gate)
+    return Expected(expert, y, grad_y, grad_x + through_router, grad_router, expert_grads)
 
 
 def layer_step(
-    case: Case, layer: Callable[[Tensor], Sequence[Tensor]], x: Tensor, weights: Sequence[Tensor]
+    contender: LayerContender, layer: Callable[..., Any], x: Tensor, expected: Expected
 ) -> None:
-    """Checks the output and x's gradient of a layer with ReLU experts."""
-    y = layer(x)[0]
-    grad = torch.randn_like(y)
-    expert, expected_y, expected_dx = _dropless_layer(case, x, weights, grad)
-    kept = _kept(case, y, expert, silent=int((~expected_y.any(1)).sum()))[:, None]
-    assert_close("y", y, kept * expected_y)
-    if case.training:
-        assert_close("dx", torch.autograd.grad(y, x, grad)[0], kept * expected_dx)
+    """Checks the output and x's gradient, and the weights' gradients too if nothing is dropped."""
+    case, y = contender.case, layer(x)[0]
+    kept: Any = 1
+    if contender.drops:
+        silent = int((~expected.y.any(1)).sum())
+        kept = _kept(case, y, expected.expert.flatten(), silent)[:, None]
+    assert_close("y", y, kept * expected.y)
+    if not case.training:
+        return
+    inputs = (x,) if contender.drops else (x, *contender.weights)
+    grad_x, *grads = torch.autograd.grad(y, inputs, expected.grad_y.to(y.dtype))
+    assert_close("dx", grad_x, kept * expected.grad_x)
+    if grads:
+        assert_close("the router's gradient", grads[0], expected.grad_router)
+        for index, (grad_in, grad_out) in expected.expert_grads.items():
+            assert_close("w_in's gradient", grads[1][index], grad_in)
+            assert_close("w_out's gradient", grads[2][index], grad_out)

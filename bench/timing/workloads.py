@@ -7,19 +7,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bench.cases import PRECISIONS, Case, draw_tokens, draw_weight
-from bench.peers import COMPILED, CONTENDERS
+from bench.cases import PRECISIONS, Case
+from bench.data import draw_tokens, draw_weight, expert_loads
+from bench.peers import COMPILED, ROUTERS, Contender
 from bench.timing import verify
 
 Call = Callable[[], Any]
 
 
 class Job(NamedTuple):
-    """The same work on several sets of data. `bytes` is the least activation traffic of one."""
+    """The same work on several sets of data. One of them needs `bytes` and `flops` at least."""
 
     work: str
     calls: list[Call]
-    bytes: int | None = None
+    bytes: int
+    flops: int = 0
 
 
 def prepared(function: Callable[..., Any], name: str, case: Case, device: torch.device) -> Any:
@@ -61,35 +63,39 @@ def least_bytes(case: Case, kept: int) -> dict[str, int]:
     return {**ops, "routing step": whole if case.training else forward}
 
 
-class _Data:
+class RoutingData:
     """Enough sets of inputs that a sample's calls do not meet each other's data in L2."""
 
-    def __init__(self, name: str, case: Case, device: torch.device) -> None:
-        self.contender = CONTENDERS[name](case, device)
-        self.weight = draw_weight(case, device)
+    def __init__(self, case: Case, device: torch.device) -> None:
+        self.case, self.device, self.weight = case, device, draw_weight(case, device)
         sets = min(16, max(2, 2**26 // (case.tokens * case.width))) if device.type == "cuda" else 1
         self.xs = [draw_tokens(case, self.weight) for _ in range(sets)]
-        buffer, _ = self.contender.route_and_dispatch(self.xs[0], self.weight)
-        self.outs = [torch.randn_like(buffer, requires_grad=case.training) for _ in self.xs]
-        counts = (self.xs[0].float() @ self.weight.float().T).argmax(1).bincount()
-        self.bytes = least_bytes(case, int(counts.clamp(max=case.capacity).sum()))
+        loads = expert_loads(case, self.xs[0], self.weight)
+        self.bytes = least_bytes(case, int(loads.clamp(max=case.capacity).sum()))
+
+    def expert_outputs(self, contender: Contender) -> list[Tensor]:
+        """For each set, a random buffer of the contender's shape."""
+        buffer, _ = contender.route_and_dispatch(self.xs[0], self.weight)
+        return [torch.randn_like(buffer, requires_grad=self.case.training) for _ in self.xs]
 
 
-def routing_jobs(name: str, case: Case, device: torch.device) -> Iterator[Job]:
+def routing_jobs(name: str, data: RoutingData) -> Iterator[Job]:
     """Route, dispatch, combine and the aux loss."""
-    data = _Data(name, case, device)
-    step = prepared(data.contender.routing_step, name, case, device)
-    inputs = [(x, data.weight, out) for x, out in zip(data.xs, data.outs, strict=True)]
+    case, contender = data.case, ROUTERS[name](data.case, data.device)
+    step = prepared(contender.routing_step, name, case, data.device)
+    outs = data.expert_outputs(contender)
+    inputs = [(x, data.weight, out) for x, out in zip(data.xs, outs, strict=True)]
     verify.routing_step(case, step, *inputs[0])
     calls = [both_directions(functools.partial(step, *args), args) for args in inputs]
     yield Job("routing step", calls, data.bytes["routing step"])
 
 
-def op_jobs(name: str, case: Case, device: torch.device) -> Iterator[Job]:
+def op_jobs(name: str, data: RoutingData) -> Iterator[Job]:
     """Route, dispatch and combine, each alone in each direction."""
-    data = _Data(name, case, device)
+    case, contender = data.case, ROUTERS[name](data.case, data.device)
+    outs = data.expert_outputs(contender)
     route, dispatch, combine = (
-        prepared(getattr(data.contender, op), name, case, device)
+        prepared(getattr(contender, op), name, case, data.device)
         for op in ("route", "dispatch", "combine")
     )
 
@@ -106,8 +112,8 @@ def op_jobs(name: str, case: Case, device: torch.device) -> Iterator[Job]:
             "combine": (lambda: (combine(out, gate, plan),), (out, gate)),
         }
 
-    verify.routing_step(case, step, data.xs[0], data.weight, data.outs[0])
-    sets = list(map(ops_on, data.xs, data.outs))
+    verify.routing_step(case, step, data.xs[0], data.weight, outs[0])
+    sets = list(map(ops_on, data.xs, outs))
     for op in sets[0]:
         yield Job(op, [ops[op][0] for ops in sets], data.bytes[op])
         if case.training:

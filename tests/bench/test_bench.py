@@ -1,7 +1,6 @@
 """The benchmark's machinery. Nothing here depends on how long anything takes."""
 
 import csv
-import dataclasses
 import json
 import sys
 from types import SimpleNamespace
@@ -10,54 +9,17 @@ import pytest
 import torch
 
 from bench import gpu_check
-from bench.__main__ import main
 from bench.audit import command as audit
 from bench.audit import cubin
 from bench.audit.trace import Trace
-from bench.cases import parse_case, random_cases
-from bench.peers import CONTENDERS
-from bench.peers.own import Indexing
+from bench.cases import parse_case
 from bench.timing.timer import Timing
-from bench.timing.workloads import least_bytes
 from bench.tuning import sweep
 from switch_kernels.kernels import tuning
 from tests.support.emulator import emulated_gpu
 from tests.support.processes import CHECK_GLOO_EXIT, run
 
 CPU = torch.device("cpu")
-
-
-class Ungated(Indexing):
-    def combine(self, expert_out, gate, plan):
-        return super().combine(expert_out, gate.detach() + 0 * gate, plan)
-
-
-class Stingy(Indexing):
-    def __init__(self, case, device):
-        super().__init__(dataclasses.replace(case, capacity_factor=0.5), device)
-
-
-def test_a_run_names_wrong_contenders_and_goes_on(tmp_path, monkeypatch, capsys):
-    for name, contender in (("ungated", Ungated), ("stingy", Stingy), ("right", Indexing)):
-        monkeypatch.setitem(CONTENDERS, name, contender)
-    out, names = tmp_path / "run.json", ["ungated", "stingy", "right", "switch_kernels"]
-    options = ["--suites", "routing", "hf", "--seconds", "0", "--out", str(out), "--contenders"]
-    assert main(["--cases", "40,32,4,1.0,16", *options, *names, "hf-stock", "hf-patched"]) == 0
-    printed, saved = capsys.readouterr().out, json.loads(out.read_text())
-    assert "ungated: ArithmeticError: wrong result: dx" in printed
-    assert "stingy: ArithmeticError: wrong result: kept" in printed
-    assert "say nothing about a GPU" in printed
-    assert saved["environment"]["device"].startswith("CPU")
-    ours, right, *blocks = saved["rows"]
-    assert ours["speedup"] == right["microseconds"] / ours["microseconds"]
-    assert [row["contender"] for row in blocks] == ["hf-patched", "hf-stock"]
-    assert out.with_suffix(".png").exists()
-
-
-def test_cases_and_their_least_traffic():
-    assert all(parse_case(case.name) == case for case in random_cases(5))
-    case = parse_case("1024,64,8,1.5")
-    assert least_bytes(case, case.tokens)["routing step"] == (9 + 2 * 1.5) * 1024 * 64 * 2
 
 
 def test_the_audits_counts_grow_linearly_and_include_aten():

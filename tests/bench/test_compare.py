@@ -1,0 +1,151 @@
+"""The benchmark's machinery. Nothing here depends on how long anything takes."""
+
+import argparse
+import contextlib
+import os
+import random
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from bench import tables
+from bench.__main__ import main
+from bench.cases import CASES, parse_case, random_cases
+from bench.peers import ROUTERS, autotuning
+from bench.peers.indexing import Indexing
+from bench.results import Machine, Results, Row
+from bench.timing import compare
+from bench.timing.layers import LayerData
+from bench.timing.suites import SUITES
+from bench.timing.workers import Relay, Worker, WorkerLost, compile_in_parallel
+from bench.timing.workloads import least_bytes
+
+
+class Ungated(Indexing):
+    def combine(self, expert_out, gate, plan):
+        return super().combine(expert_out, gate.detach() + 0 * gate, plan)
+
+
+class Stingy(Indexing):
+    def __init__(self, case, device):
+        super().__init__(case.but(capacity_factor=0.5), device)
+
+
+def test_a_run_names_wrong_contenders_and_goes_on(tmp_path, monkeypatch, capsys):
+    for name, contender in (("ungated", Ungated), ("stingy", Stingy), ("right", Indexing)):
+        monkeypatch.setitem(ROUTERS, name, contender)
+    out = tmp_path / "run.json"
+    command = f"--cases 40,32,4,1.0,16 --suites routing hf --seconds 0 --out {out} --contenders"
+    assert main([*command.split(), "ungated", "stingy", "right", "switch_kernels", "stock"]) == 0
+    printed, saved = capsys.readouterr().out, Results.load(out)
+    assert [(note.contender, note.reason[:34]) for note in saved.notes] == [
+        ("ungated", "ArithmeticError: wrong result: dx "),
+        ("stingy", "ArithmeticError: wrong result: kep"),
+    ]
+    assert [row.contender for row in saved.rows] == ["right", *["switch_kernels"] * 2, "stock"]
+    assert "say nothing about a GPU" in printed
+
+
+def test_our_own_paths_give_no_ratio_and_do_not_count_as_peers(tmp_path, capsys):
+    out = tmp_path / "run.json"
+    command = f"--cases 40,32,4,1.0,16 --suites layer --seconds 0 --out {out} --ours --profile"
+    assert main([*command.split(), "--need-peer"]) == 1
+    assert "No peer was timed" in capsys.readouterr().out
+    profiles = Results.load(out).profiles
+    assert [profile.contender for profile in profiles] == ["switch_kernels", "composed"]
+    assert all("aten::matmul" in dict(profile.kernels) for profile in profiles)
+
+
+def test_ratios_and_rooflines():
+    def row(name, mode, microseconds, flops=8 * 10**10):
+        return Row("layer step", "case", mode, name, microseconds, 0, 0, 10**8, flops, None)
+
+    rows = [row("switch_kernels", "eager", 400), row("switch_kernels", "graph", 200)]
+    rows += [row("composed", "graph", 50), row("liger", "eager", 300), row("slow", "graph", 900)]
+    results = Results(Machine({"device": "GPU"}, 2000, 800), rows)
+    assert "| 200 | 300* | 50.0 | 900 | 1.50x | 2.00x |" in tables.times(
+        results, "layer step", "graph", align=False
+    )
+    assert "| eager | liger | 1 | 0.75x |" in tables.speedups(results, align=False)
+    assert results.roofline(row("few FLOPs", "graph", 1, flops=1)) == 50
+
+
+def test_cases_and_their_least_work():
+    cases = [*random_cases(5, random.Random(0)), CASES["olmoe"].but("autocast", "skewed")]
+    assert all(parse_case(case.label) == case for case in cases)
+    for text in ("8,8,2,none,8,3", "base-8:tanh", "8,8,0,1.0"):
+        with pytest.raises(ValueError):
+            parse_case(text)
+    case = parse_case("1024,64,8,1.5")
+    assert least_bytes(case, case.tokens)["routing step"] == (9 + 2 * 1.5) * 1024 * 64 * 2
+    training, decode = (
+        LayerData(parse_case(f"1,16,8,{factor},4,2:swiglu"), torch.device("cpu"))
+        for factor in ("none", "decode")
+    )
+    assert (decode.flops, decode.weight_bytes) == (2 * 2 * 3 * 16 * 4, 2 * 3 * 16 * 4 * 2)
+    assert (training.flops, training.weight_bytes) == (3 * decode.flops, 6 * decode.weight_bytes)
+
+
+def test_the_usual_plan_fits_an_h100_and_races_a_peer_everywhere():
+    parser = argparse.ArgumentParser()
+    compare.add_arguments(parser)
+    tasks = compare.plan(parser.parse_args([]), on_gpu=True)
+    assert max(task.memory for task in tasks) < 40e9
+    for title in ("layer", "routing", "hf"):
+        for case in map(parse_case, SUITES[title].cases.split()):
+            names = {task.contender for task in tasks if (task.suite, task.case) == (title, case)}
+            assert names - {"composed"} > {"switch_kernels"}
+
+
+def test_the_shares_of_an_autotuner_cover_its_configs(monkeypatch):
+    import triton
+
+    monkeypatch.setattr(autotuning, "_all_configs", {})
+    configs = [triton.Config({"BLOCK": n}) for n in range(7)]
+    tuner = triton.runtime.Autotuner(lambda: None, [], configs, [], None, None)
+    autotuning.adopt(SimpleNamespace(tuner=tuner))
+    shares = []
+    for index in range(3):
+        autotuning.restart(slice(index, None, 3))
+        shares += tuner.configs
+    tuner.cache["an earlier case"] = configs[0]
+    autotuning.restart()
+    assert sorted(shares, key=configs.index) == tuner.configs == configs
+    assert not tuner.cache
+
+
+class Fragile:
+    """Stands in for a `Runner`."""
+
+    spoilt = False
+
+    def run(self, task):
+        if task.name == "crash":
+            os._exit(1)
+        time.sleep(600 * (task.name == "hang"))
+        self.spoilt = task.name == "spoil"
+        return os.getpid()
+
+    def check_device(self):
+        if self.spoilt:
+            raise RuntimeError("an illegal memory access was encountered")
+
+
+def task(name):
+    return SimpleNamespace(name=name, memory=1)
+
+
+@pytest.mark.slow
+def test_a_crash_a_hang_and_a_spoilt_device_each_cost_one_task():
+    with contextlib.closing(Relay(Fragile, seconds=2)) as relay:
+        first = relay.call("run", task("fine"))
+        assert relay.call("run", task("spoil")) == first != relay.call("run", task("fine"))
+        for name, reason in (("crash", "died"), ("hang", "more than 2 s")):
+            with pytest.raises(WorkerLost, match=reason):
+                relay.call("run", task(name))
+        assert relay.call("run", task("fine"))
+    tasks, workers = [task(name) for name in ("crash", "a", "b")], [Worker(Fragile) for _ in "12"]
+    assert list(compile_in_parallel(tasks, workers, memory=1, seconds=300)) == tasks
+    assert not any(worker.process.is_alive() for worker in workers)
