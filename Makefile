@@ -6,9 +6,11 @@ BIN := $(VENV)/bin
 PEERS := build/peers
 # The Python that the peers' wheels must suit, if they are for another machine.
 PEERS_PYTHON ?= $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_python_version())')
+CARRY := build/carry
+CARRY_PYTHON ?= 3.12
 OUT ?= results
 
-.PHONY: demo test test-slow lint audit peers gpu-check
+.PHONY: demo test test-slow lint audit peers carry gpu-check report
 
 demo: $(VENV)/.ready
 	$(BIN)/python examples/train_lm.py
@@ -16,7 +18,7 @@ demo: $(VENV)/.ready
 test: $(VENV)/.ready
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup -m 'not slow'
 	@if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
-		$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --gpu; fi
+		$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup --gpu; fi
 
 test-slow: $(VENV)/.ready
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m slow
@@ -29,9 +31,20 @@ lint: $(VENV)/.ready
 audit: $(VENV)/.ready
 	$(BIN)/python -m bench audit --precisions bf16 fp32-weight autocast fp16
 
-# Runs in the machine's own Python, and installs nothing but this package.
+# Runs in the machine's own Python, and installs nothing.
 gpu-check:
-	$(PYTHON) -m bench.gpu_check --out $(OUT) $(STAGES)
+	$(PYTHON) -m bench.gpu_check --out $(OUT) --bench='$(BENCH)' $(if $(LIMIT),--seconds $(LIMIT)) $(STAGES)
+
+# All that `gpu-check` needs on a machine with no network, whose Python is CARRY_PYTHON.
+carry: $(VENV)/.ready
+	rm -rf $(CARRY)
+	$(MAKE) peers PEERS=$(CARRY)/peers PEERS_PYTHON=$(CARRY_PYTHON)
+	tar -czf $(CARRY)/peers.tar.gz -C $(CARRY)/peers .
+	rm -rf $(CARRY)/peers
+	$(BIN)/python -m pip download -q --no-deps --dest $(CARRY) transformers==5.18.0
+
+report: $(VENV)/.ready
+	$(BIN)/python -m bench report $(OUT)/gpu-check.tar.gz
 
 $(VENV)/.ready: pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 	$(PYTHON) -m venv $(VENV)

@@ -3,11 +3,19 @@
 import argparse
 import sys
 
+from bench import report
 from bench.audit import command as audit
 from bench.timing import compare, host, traffic
 from bench.tuning import sweep
 
-COMMANDS = {"compare": compare, "audit": audit, "host": host, "traffic": traffic, "sweep": sweep}
+COMMANDS = {
+    "compare": compare,
+    "audit": audit,
+    "host": host,
+    "traffic": traffic,
+    "sweep": sweep,
+    "report": report,
+}
 
 
 def main(argv: list[str]) -> int:

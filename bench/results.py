@@ -1,30 +1,12 @@
 """Measurements, how they are saved, and who is compared with whom."""
 
 import json
-import platform
-import sys
 from dataclasses import dataclass, field
-from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
-from bench import PEERS
-
 OURS = "switch_kernels"
 OWN = {OURS, "composed", "reference", "reference-compiled"}  # never the other side of a ratio
-_PACKAGES = ("torch", "triton", "transformers", "megatron-core", "deepspeed", "liger-kernel")
-
-
-def environment(device: torch.device) -> dict[str, str]:
-    """What a figure was measured on, and how."""
-    name = torch.cuda.get_device_name() if device.type == "cuda" else f"CPU ({platform.machine()})"
-    found = {"device": name, "python": platform.python_version()}
-    for package in _PACKAGES:
-        for copy in metadata.distributions(name=package, path=[*sys.path, str(PEERS)]):
-            found.setdefault(package, copy.version)
-    return {**found, "command": " ".join(["python -m bench", *sys.argv[1:]])}
 
 
 def _compact(value: Any) -> str:
@@ -35,7 +17,7 @@ def _compact(value: Any) -> str:
             return [rounded(item) for item in value]
         return round(value, 2) if isinstance(value, float) else value
 
-    return json.dumps(rounded(value), ensure_ascii=False)
+    return json.dumps(rounded(value))
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -110,7 +92,11 @@ class Results:
 
     @classmethod
     def load(cls, path: Path) -> "Results":
-        saved = json.loads(path.read_text())
+        return cls.parse(path.read_text())
+
+    @classmethod
+    def parse(cls, text: str) -> "Results":
+        saved = json.loads(text)
         return cls(
             Machine(*(saved[name] for name in Machine._fields)),
             [Row(*row) for row in saved["rows"]],

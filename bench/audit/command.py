@@ -14,8 +14,9 @@ from bench.audit import cubin
 from bench.audit.trace import Trace, trace_step
 from bench.cases import CASES, PRECISIONS, Case, parse_case
 from bench.data import draw_choices
+from bench.environment import environment
 from bench.peers.own import Jittered, Kernels
-from bench.results import environment, write_json
+from bench.results import write_json
 from bench.tables import table
 from switch_kernels.runtime import backend
 

@@ -22,6 +22,7 @@ from bench.timing.suites import SUITES, Task
 from bench.timing.workers import Relay, Worker, WorkerLost, compile_in_parallel
 
 _QUICK_CASES, _QUICK_SUITES = "decode small", ("routing", "layer")
+_OPTIONAL = "sonicmoe"  # `make peers` cannot install it
 _CONTEXT_BYTES = 1e9  # what a process takes on the GPU before it holds any tensor
 
 
@@ -40,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--precisions", nargs="+", choices=PRECISIONS, help="run every case with each")
     add("--routing", nargs="+", choices=("balanced", "skewed"), help="run every case with each")
     add("--profile", action="store_true", help="also list the time of each of our kernels")
-    add("--need-peer", action="store_true", help="fail unless a peer is timed")
+    add("--need-peers", action="store_true", help="fail if a peer is missing, or none is timed")
     add("--seconds", type=float, default=0.05, help="of samples for each figure")
     add("--workers", type=int, help="that compile (default: the cores; without a GPU, none)")
     add("--compile-limit", type=float, default=120, help="seconds for compiling ahead")
@@ -120,5 +121,5 @@ def main(args: argparse.Namespace) -> int:
             print(f"[{time.monotonic() - start:4.1f} s] {task}", *said, sep="  ", flush=True)
     print(f"\n{tables.full_report(results)}\nWrote {args.out}")
     ours_failed = any(note.contender in OWN and note.kind != "too large" for note in results.notes)
-    no_peer = all(row.contender in OWN for row in results.rows)
-    return int(not results.rows or ours_failed or (args.need_peer and no_peer))
+    lacks_peers = bool(missing - {_OPTIONAL}) or all(row.contender in OWN for row in results.rows)
+    return int(not results.rows or ours_failed or (args.need_peers and lacks_peers))

@@ -11,8 +11,9 @@ from torch import Tensor
 from bench.audit.offline import offline_gpu
 from bench.cases import Case
 from bench.data import draw_tokens, draw_weight
+from bench.environment import environment
 from bench.peers.own import Kernels
-from bench.results import OURS, environment, write_json
+from bench.results import OURS, write_json
 from bench.tables import table
 from bench.timing.timer import Timer
 from bench.timing.workloads import Call, RoutingData, both_directions, routing_jobs

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch._functorch import config as functorch_config
 
+from bench.environment import environment
 from bench.peers import autotuning
-from bench.results import Machine, Note, Profile, Row, environment
+from bench.results import Machine, Note, Profile, Row
 from bench.timing.layers import LayerData
 from bench.timing.profile import kernel_times
 from bench.timing.suites import SUITES, Task

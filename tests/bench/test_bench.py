@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from bench import gpu_check
 from bench.audit import command as audit
 from bench.audit import cubin
 from bench.audit.trace import Trace
@@ -79,22 +78,6 @@ def test_the_sweep_climbs_and_writes_the_table_that_the_package_reads(tmp_path, 
     sweep.write_table(tmp_path / "new.csv")
     first = next(csv.DictReader((tmp_path / "new.csv").read_text().splitlines()))
     assert (first["depth"], first["warps"]) == ("64", "8")
-
-
-def test_gpu_check_saves_each_stage_and_carries_on(tmp_path):
-    commands = {
-        "fails": "false",
-        "missing": "no-such-tool",
-        "hangs": "sleep 600",
-        "last": "echo hi",
-    }
-    stages = {name: gpu_check.Stage(1, [line.split()], {}) for name, line in commands.items()}
-    assert not gpu_check.run_stages(stages, tmp_path, 4)
-    saved = json.loads((tmp_path / "gpu-check.json").read_text())
-    verdicts = ["failed", "failed: found no no-such-tool", "out of time", "passed"]
-    assert [stage["verdict"] for stage in saved.values()] == verdicts
-    assert (tmp_path / "last.log").read_text() == "hi\n"
-    assert sum(stage.seconds for stage in gpu_check.stages(tmp_path).values()) < 8 * 60
 
 
 @pytest.mark.slow

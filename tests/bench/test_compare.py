@@ -51,7 +51,7 @@ def test_a_run_names_wrong_contenders_and_goes_on(tmp_path, monkeypatch, capsys)
 def test_our_own_paths_give_no_ratio_and_do_not_count_as_peers(tmp_path, capsys):
     out = tmp_path / "run.json"
     command = f"--cases 40,32,4,1.0,16 --suites layer --seconds 0 --out {out} --ours --profile"
-    assert main([*command.split(), "--need-peer"]) == 1
+    assert main([*command.split(), "--need-peers"]) == 1
     assert "No peer was timed" in capsys.readouterr().out
     profiles = Results.load(out).profiles
     assert [profile.contender for profile in profiles] == ["switch_kernels", "composed"]
