@@ -18,6 +18,7 @@ PRECISIONS = {
     "autocast": (FP32, FP32, BF16),
     "fp16": (FP16, FP16, FP16),
 }
+_SHRUNK = " (shrunk)"
 ACTIVATIONS = ("relu", "gelu", "swiglu")
 # What each word after a case's name changes, as in `base-8:swiglu:autocast`.
 VARIANTS: dict[str, dict[str, Any]] = {
@@ -46,9 +47,11 @@ class Case:
 
     @property
     def label(self) -> str:
-        """The name, and each variant other than ReLU, bf16 and balanced. It parses back."""
-        words = (self.activation, self.precision, "skewed" if self.skewed else "")
-        return ":".join([self.name, *(word for word in words if word not in ("relu", "bf16", ""))])
+        """The name, and each variant that the name does not imply. It parses back."""
+        named = CASES.get(self.name.removesuffix(_SHRUNK))
+        implied = (named.activation if named else "relu", "bf16", "balanced")
+        words = (self.activation, self.precision, "skewed" if self.skewed else "balanced")
+        return ":".join([self.name, *(word for word in words if word not in implied)])
 
     @property
     def choices(self) -> int:
@@ -87,7 +90,7 @@ class Case:
     def shrunk(self) -> "Case":
         """Small enough for a CPU."""
         return self.but(
-            name=f"{self.name} (shrunk)",
+            name=self.name + _SHRUNK,
             tokens=min(self.tokens, 512),
             width=min(self.width, 256),
             experts=min(self.experts, 128),

@@ -73,7 +73,7 @@ def test_ratios_and_rooflines():
 
 
 def test_cases_and_their_least_work():
-    cases = [*random_cases(5, random.Random(0)), CASES["olmoe"].but("autocast", "skewed")]
+    cases = [*random_cases(5, random.Random(0)), CASES["olmoe"].but("relu", "autocast", "skewed")]
     assert all(parse_case(case.label) == case for case in cases)
     for text in ("8,8,2,none,8,3", "base-8:tanh", "8,8,0,1.0"):
         with pytest.raises(ValueError):
