@@ -1,6 +1,8 @@
 // The Python module. Its callers, the ops, have checked every argument.
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
+#include <optional>
 #include <tuple>
 
 #include "rows.h"
@@ -9,12 +11,12 @@ namespace sk = switch_kernels;
 
 namespace {
 
-using Address = uintptr_t;
+using Address = std::optional<uintptr_t>;  // None for an absent tensor
 using Layout = std::tuple<int, int64_t, int64_t>;  // the dtype, count and stride of Rows
 
 template <class T>
 T* at(Address address) {
-  return reinterpret_cast<T*>(address);
+  return reinterpret_cast<T*>(address.value_or(0));
 }
 
 sk::Rows rows(Address data, const Layout& layout) {
@@ -23,24 +25,25 @@ sk::Rows rows(Address data, const Layout& layout) {
 }
 
 void gather(Address out, Address source, Address index, Layout out_layout, Layout source_layout,
-            int64_t width, Address stream) {
+            int64_t width, int choices, Address stream) {
   sk::gather(rows(out, out_layout), rows(source, source_layout), at<int32_t>(index), width,
-             at<void>(stream));
+             choices, at<void>(stream));
 }
 
 void combine(Address out, Address source, Address residual, Address slot, Address gate,
              Layout out_layout, Layout source_layout, Layout residual_layout, int64_t width,
-             Address stream) {
+             int choices, Address stream) {
   sk::combine(rows(out, out_layout), rows(source, source_layout), rows(residual, residual_layout),
-              at<int32_t>(slot), at<float>(gate), width, at<void>(stream));
+              at<int32_t>(slot), at<float>(gate), width, choices, at<void>(stream));
 }
 
 void combine_backward(Address grad_source, Address grad, Address source, Address grad_gate,
                       Address gate, Address slot, Address token, Layout grad_source_layout,
-                      Layout grad_layout, Layout source_layout, int64_t width, Address stream) {
+                      Layout grad_layout, Layout source_layout, int64_t width, int choices,
+                      Address stream) {
   sk::combine_backward(rows(grad_source, grad_source_layout), at<float>(grad_gate),
                        rows(grad, grad_layout), rows(source, source_layout), at<float>(gate),
-                       at<int32_t>(slot), at<int32_t>(token), width, at<void>(stream));
+                       at<int32_t>(slot), at<int32_t>(token), width, choices, at<void>(stream));
 }
 
 }  // namespace

@@ -109,19 +109,56 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// For buffer row r with token t: grad_source[r] = gate[t] * grad[t], and
-// grad_gate[t] = dot(grad[t], source[r]), summed in a fixed order. An unused row gets zeros.
-// Thread t of the grid also zeroes grad_gate[t] if token t has no slot.
+// As gather_rows, for several choices per row: their terms are summed in order, in fp32. A lane's
+// loads in flight are those of different choices.
+template <Mode mode, class Out, class Source, class Residual, int V>
+__global__ void __launch_bounds__(kThreads)
+    sum_rows(Matrix<Out> out, Matrix<const Source> source, const int32_t* index, const float* scale,
+             Matrix<const Residual> residual, int64_t packs, int choices) {
+  const int64_t row = own_row();
+  if (!out.has(row)) return;
+  for (int64_t at = threadIdx.x; at < packs; at += blockDim.x) {
+    Pack<Residual, V> added = {};
+    if (mode == Mode::scale_add) added = Pack<Residual, V>::load(residual[row], at);
+    float sum[V] = {};
+    for (int first = 0; first < choices; first += kInFlight) {
+      Pack<Source, V> values[kInFlight] = {};
+      float factors[kInFlight] = {};
+#pragma unroll
+      for (int u = 0; u < kInFlight; ++u) {
+        const int64_t choice = row * choices + first + u;
+        const int32_t from = first + u < choices ? index[choice] : -1;
+        if (!source.has(from)) continue;
+        values[u] = Pack<Source, V>::load(source[from], at);
+        factors[u] = mode == Mode::copy ? 1.0f : scale[choice];
+      }
+#pragma unroll
+      for (int u = 0; u < kInFlight; ++u) {
+#pragma unroll
+        for (int i = 0; i < V; ++i) sum[i] = fmaf(factors[u], values[u][i], sum[i]);
+      }
+    }
+    Pack<Out, V>::of([&](int i) { return sum[i] + added[i]; }).store(out[row], at);
+  }
+}
+
+// For buffer row r, which choice c of token t has: grad_source[r] = gate[c] * grad[t], and
+// grad_gate[c] = dot(grad[t], source[r]), summed in a fixed order. An unused row gets zeros.
+// Thread c of the grid also zeroes grad_gate[c] if choice c has no slot.
 template <class Source, class Grad, int V>
 __global__ void __launch_bounds__(kThreads)
     combine_backward_rows(Matrix<Source> grad_source, float* grad_gate, Matrix<const Grad> grad,
                           Matrix<const Source> source, const float* gate, const int32_t* slot,
-                          const int32_t* token, int64_t packs) {
+                          const int32_t* token, int64_t packs, int choices) {
   const int64_t row = own_row();
   const int32_t from = source.has(row) ? token[row] : -1;
   const bool found = grad.has(from);
   const Grad* grad_row = grad[found ? from : 0];
-  const float factor = found ? gate[from] : 0.0f;
+  int32_t choice = found ? from * choices : 0;
+  for (int later = 1; found && later < choices; ++later) {
+    if (slot[from * choices + later] == row) choice = from * choices + later;
+  }
+  const float factor = found ? gate[choice] : 0.0f;
   if (!source.has(row)) packs = 0;  // such a lane stays, for the shuffles
 
   float dot = 0.0f;
@@ -148,10 +185,10 @@ __global__ void __launch_bounds__(kThreads)
   for (unsigned step = blockDim.x / 2; step > 0; step /= 2) {
     dot += __shfl_xor_sync(0xffffffffu, dot, step);
   }
-  if (found && threadIdx.x == 0) grad_gate[from] = dot;
+  if (found && threadIdx.x == 0) grad_gate[choice] = dot;
 
   const int64_t thread = row * blockDim.x + threadIdx.x;
-  if (grad.has(thread) && !source.has(slot[thread])) grad_gate[thread] = 0.0f;
+  if (thread < grad.count * choices && !source.has(slot[thread])) grad_gate[thread] = 0.0f;
 }
 
 }  // namespace switch_kernels

@@ -55,7 +55,7 @@ unsigned blocks_for(int64_t items, unsigned per_block) {
 
 template <Mode mode, class Out, class Source, class Residual = Source>
 void launch_gather(Rows out_rows, Rows source_rows, const int32_t* index, const float* scale,
-                   Rows residual_rows, int64_t width, void* stream) {
+                   Rows residual_rows, int64_t width, int choices, void* stream) {
   if (out_rows.count == 0) return;
   const auto out = matrix<Out>(out_rows);
   const auto source = matrix<const Source>(source_rows);
@@ -63,8 +63,14 @@ void launch_gather(Rows out_rows, Rows source_rows, const int32_t* index, const 
   const auto run = [&](auto size) {
     constexpr int V = decltype(size)::value;
     const dim3 block = block_shape(width / V);
-    launch(gather_rows<mode, Out, Source, Residual, V>, blocks_for(out.count, block.y), block,
-           stream, out, source, index, scale, residual, width / V);
+    const unsigned blocks = blocks_for(out.count, block.y);
+    if (choices == 1) {
+      launch(gather_rows<mode, Out, Source, Residual, V>, blocks, block, stream, out, source, index,
+             scale, residual, width / V);
+    } else {
+      launch(sum_rows<mode, Out, Source, Residual, V>, blocks, block, stream, out, source, index,
+             scale, residual, width / V, choices);
+    }
   };
   with_pack_size(width, run, out, source, residual);
 }
@@ -72,7 +78,7 @@ void launch_gather(Rows out_rows, Rows source_rows, const int32_t* index, const 
 template <class Source, class Grad>
 void launch_backward(Rows grad_source_rows, float* grad_gate, Rows grad_rows, Rows source_rows,
                      const float* gate, const int32_t* slot, const int32_t* token, int64_t width,
-                     void* stream) {
+                     int choices, void* stream) {
   if (source_rows.count == 0 && grad_rows.count == 0) return;
   const auto grad_source = matrix<Source>(grad_source_rows);
   const auto grad = matrix<const Grad>(grad_rows);
@@ -81,48 +87,49 @@ void launch_backward(Rows grad_source_rows, float* grad_gate, Rows grad_rows, Ro
     constexpr int V = decltype(size)::value;
     const dim3 block = block_shape(width / V);
     const unsigned blocks =
-        std::max(blocks_for(source.count, block.y), blocks_for(grad.count, kThreads));
+        std::max(blocks_for(source.count, block.y), blocks_for(grad.count * choices, kThreads));
     launch(combine_backward_rows<Source, Grad, V>, blocks, block, stream, grad_source, grad_gate,
-           grad, source, gate, slot, token, width / V);
+           grad, source, gate, slot, token, width / V, choices);
   };
   with_pack_size(width, run, grad_source, grad, source);
 }
 
 }  // namespace
 
-void gather(Rows out, Rows source, const int32_t* index, int64_t width, void* stream) {
+void gather(Rows out, Rows source, const int32_t* index, int64_t width, int choices, void* stream) {
   with_type(source.dtype, [&](auto from) {
     with_type(out.dtype, [&](auto to) {
       launch_gather<Mode::copy, decltype(to), decltype(from)>(out, source, index, nullptr, {},
-                                                              width, stream);
+                                                              width, choices, stream);
     });
   });
 }
 
 void combine(Rows out, Rows source, Rows residual, const int32_t* slot, const float* gate,
-             int64_t width, void* stream) {
+             int64_t width, int choices, void* stream) {
   with_type(source.dtype, [&](auto from) {
     using Source = decltype(from);
     if (residual.data == nullptr) {
-      return launch_gather<Mode::scale, Source, Source>(out, source, slot, gate, {}, width, stream);
+      return launch_gather<Mode::scale, Source, Source>(out, source, slot, gate, {}, width, choices,
+                                                        stream);
     }
     with_type(residual.dtype, [&](auto added) {
       using Residual = decltype(added);
       using Out = std::conditional_t<std::is_same_v<Source, Residual>, Source, float>;
       launch_gather<Mode::scale_add, Out, Source, Residual>(out, source, slot, gate, residual,
-                                                            width, stream);
+                                                            width, choices, stream);
     });
   });
 }
 
 void combine_backward(Rows grad_source, float* grad_gate, Rows grad, Rows source,
                       const float* gate, const int32_t* slot, const int32_t* token, int64_t width,
-                      void* stream) {
+                      int choices, void* stream) {
   with_type(source.dtype, [&](auto from) {
     using Source = decltype(from);
     const auto run = grad.dtype == source.dtype ? launch_backward<Source, Source>
                                                 : launch_backward<Source, float>;
-    run(grad_source, grad_gate, grad, source, gate, slot, token, width, stream);
+    run(grad_source, grad_gate, grad, source, gate, slot, token, width, choices, stream);
   });
 }
 

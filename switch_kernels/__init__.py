@@ -1,4 +1,4 @@
-"""Fused GPU kernels for the Switch Transformer's top-1 mixture-of-experts layer."""
+"""Fused GPU kernels for mixture-of-experts layers."""
 
 import importlib
 from types import ModuleType
@@ -7,10 +7,12 @@ from switch_kernels import reference
 from switch_kernels.functional import (
     combine,
     dispatch,
+    expert_ffn,
     grouped_linear,
     implementation,
     route,
     route_and_dispatch,
+    route_choices,
     route_logits,
 )
 from switch_kernels.nn.layer import SwitchLayer, SwitchOutput
@@ -28,11 +30,13 @@ __all__ = [
     "combine",
     "dispatch",
     "expert_capacity",
+    "expert_ffn",
     "grouped_linear",
     "implementation",
     "reference",
     "route",
     "route_and_dispatch",
+    "route_choices",
     "route_logits",
     "routing_report",
 ]

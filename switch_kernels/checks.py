@@ -8,41 +8,60 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from switch_kernels.routing import Routing
-
 MAX_EXPERTS = 4096
 MAX_ROWS = 2**31 - 1
 
 KERNEL_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 FLOATS = (*KERNEL_FLOATS, torch.float64)
 INDEX = (torch.int32,)
-_INTEGERS: tuple[Any, ...] = (int, torch.SymInt, Integral)
+FP32 = (torch.float32,)
 _MASKS = (torch.bool, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 Dtypes = tuple[torch.dtype, ...]
 
 
-def count(name: str, value: Any, least: int = 1, most: int | None = None) -> None:
-    """`value` is an integer from `least` to `most`."""
-    if isinstance(value, bool) or not isinstance(value, _INTEGERS):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
+def count(name: str, value: Any, least: int = 1, most: int | None = None) -> int:
+    """`value` is an integer from `least` to `most`. A numpy one, which can wrap, is converted."""
+    if type(value) is not int and not isinstance(value, torch.SymInt):
+        if isinstance(value, bool) or not isinstance(value, Integral):
+            raise TypeError(f"{name} must be an integer, got {value!r}")
+        value = int(value)
     if value < least or (most is not None and value > most):
         accepted = f"at least {least}" if most is None else f"from {least} to {most}"
         raise ValueError(f"{name} must be {accepted}, got {value}")
+    return value
 
 
-def number(name: str, value: object, *, zero: bool = False, below: float = math.inf) -> None:
+def number(name: str, value: Any, *, zero: bool = False, below: float = math.inf) -> float:
     """`value` is a number above 0 (or 0 itself, if `zero`) and below `below`."""
     if isinstance(value, bool) or not isinstance(value, (float, int, Real)):
         raise TypeError(f"{name} must be a number, got {value!r}")
     if value < 0 or not value < below or (value == 0 and not zero):
         raise ValueError(f"{name} must be in {'[' if zero else '('}0, {below}), got {value}")
+    return float(value)
 
 
-def choice(name: str, value: object, accepted: tuple[str, ...]) -> None:
+def constant(name: str, value: Any, *, zero: bool = False, below: float = math.inf) -> float:
+    """A `number` that `torch.compile` is to treat as a constant."""
+    if torch.compiler.is_compiling() and isinstance(value, (float, int)):
+        from torch.fx.experimental.symbolic_shapes import guard_scalar  # slow to import
+
+        value = guard_scalar(value)
+    return number(name, value, zero=zero, below=below)
+
+
+def flag(name: str, value: object) -> bool:
+    """`value` is True or False."""
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return value
+
+
+def choice(name: str, value: Any, accepted: tuple[str, ...]) -> str:
     """`value` is one of `accepted`."""
     if value not in accepted:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, accepted))}, got {value!r}")
+    return value
 
 
 def dtype(name: str, value: torch.dtype, accepted: Dtypes) -> None:
@@ -72,6 +91,14 @@ def tensor(
         raise ValueError(f"{name} is on {value.device}, but must be on {device} with the rest")
 
 
+def optional(
+    name: str, value: Tensor | None, dtypes: Dtypes, shape: Sequence[int], device: torch.device
+) -> None:
+    """`value` is absent, or such a `tensor`."""
+    if value is not None:
+        tensor(name, value, dtypes, shape, device)
+
+
 def rows(name: str, value: Tensor, dtypes: Dtypes, device: torch.device | None = None) -> int:
     """`value` is `[..., width]` with fewer than 2^31 rows. Returns the row count."""
     tensor(name, value, dtypes, device=device)
@@ -84,33 +111,16 @@ def rows(name: str, value: Tensor, dtypes: Dtypes, device: torch.device | None =
     return total
 
 
+def leading_shape(name: str, value: Sequence[int], tokens: int) -> None:
+    """`value` is a shape with this many elements."""
+    if math.prod(value) != tokens:
+        raise ValueError(f"{name} must hold the {tokens} tokens, got {list(value)}")
+
+
 def width(name: str, value: Tensor, accepted: int) -> None:
     """`value` is `[..., accepted]`."""
     if value.shape[-1] != accepted:
         raise ValueError(f"{name} must be [..., {accepted}], got {list(value.shape)}")
-
-
-def router(x: Tensor, weight: Tensor, bias: Tensor | None, dtypes: Dtypes = FLOATS) -> int:
-    """x is `[..., d]`, weight `[N, d]` and bias `[N]`. Returns N."""
-    rows("x", x, dtypes)
-    tensor("weight", weight, dtypes, device=x.device)
-    shape, d = weight.shape, x.shape[-1]
-    if len(shape) != 2 or shape[1] != d:
-        raise ValueError(
-            f"weight must be [num_experts, {d}] to match x, got {list(shape)}; "
-            "pass a [d, num_experts] matrix as weight.T"
-        )
-    count("num_experts (weight.shape[0])", shape[0], most=MAX_EXPERTS)
-    if bias is not None:
-        tensor("bias", bias, dtypes, shape[:1], x.device)
-    return shape[0]
-
-
-def logits(value: Tensor, dtypes: Dtypes = FLOATS) -> int:
-    """`value` is `[..., N]`. Returns N."""
-    rows("logits", value, dtypes)
-    count("num_experts (logits.shape[-1])", value.shape[-1], most=MAX_EXPERTS)
-    return value.shape[-1]
 
 
 def mask(value: Tensor | None, x: Tensor) -> None:
@@ -123,49 +133,3 @@ def mask(value: Tensor | None, x: Tensor) -> None:
             "(an additive floating-point mask means the opposite)"
         )
     tensor("mask", value, _MASKS, x.shape[:-1], x.device)
-
-
-def padded_rows(num_experts: int, groups: int, capacity: int) -> None:
-    """The padded buffer has fewer than 2^31 rows."""
-    if num_experts * groups * capacity > MAX_ROWS:
-        raise ValueError(
-            f"capacity {capacity} for {num_experts} experts and {groups} group(s) needs "
-            f"{num_experts * groups * capacity} buffer rows; at most {MAX_ROWS} are accepted"
-        )
-
-
-def _routing(value: Routing, device: torch.device) -> None:
-    if not isinstance(value, Routing):
-        raise TypeError(f"routing must be a Routing, got {type(value).__name__}")
-    tokens = (math.prod(value.shape),)
-    tensor("routing.slot", value.slot, INDEX, tokens, device)
-    tensor("routing.gate", value.gate, (torch.float32, torch.float64), tokens, device)
-    buffer: tuple[int, ...] = tokens
-    if value.layout == "padded" and value.capacity is not None:
-        buffer = (value.counts.shape[0], value.groups * value.capacity)
-    tensor("routing.token", value.token, INDEX, buffer, device)
-
-
-def dispatch(x: Tensor, routing: Routing) -> None:
-    """x holds the tokens that `routing` describes."""
-    rows("x", x, FLOATS)
-    _routing(routing, x.device)
-    if x.shape[:-1] != routing.shape and x.shape[:-1] != routing.slot.shape:
-        raise ValueError(
-            f"x must have the routed tokens' leading shape {list(routing.shape)}, "
-            f"or that flattened, got {list(x.shape)}"
-        )
-
-
-def combine(expert_out: Tensor, routing: Routing, residual: Tensor | None) -> None:
-    """`expert_out` has a row for each slot of `routing`, and `residual` one for each token."""
-    rows("expert_out", expert_out, FLOATS)
-    shape, device = expert_out.shape, expert_out.device
-    _routing(routing, device)
-    if shape[:-1] != routing.token.shape and shape[:-1] != (routing.token.numel(),):
-        raise ValueError(
-            f"expert_out must have the buffer's leading shape {list(routing.token.shape)}, "
-            f"or that flattened, got {list(shape)}"
-        )
-    if residual is not None:
-        tensor("residual", residual, FLOATS, (*routing.shape, shape[-1]), device)

@@ -1,101 +1,130 @@
-"""Turns the routing options into a capacity and a plan that either implementation follows."""
+"""The routing options: one record, its validation, and the capacity that follows from it."""
 
 import functools
 import math
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from switch_kernels import checks
-from switch_kernels.routing import Layout, Priority, Routing
+
+Layout = Literal["padded", "packed"]
+Priority = Literal["position", "gate"]
+Score = Literal["softmax", "sigmoid"]
+Activation = Literal["relu", "gelu", "gelu_tanh", "swiglu"]
+
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "swiglu")
+MAX_CHOICES = 32
+
+
+class Options(NamedTuple):
+    """How tokens are routed. `route` describes each field."""
+
+    capacity_factor: float | None = 1.25
+    capacity: int | None = None
+    group_size: int | None = None
+    priority: str = "position"
+    layout: str = "padded"
+    top_k: int = 1
+    score: str = "softmax"
+    normalize: bool = False
+    jitter: float = 0.0
+
+
+class Queues(NamedTuple):
+    """Each expert has a queue in each of `groups`, with `capacity` slots or no limit."""
+
+    capacity: int | None
+    groups: int
+    buffer_shape: tuple[int, ...]
+
+
+def validated(given: Any, experts: int) -> Options:
+    """The routing options of a record, checked, with its numbers as Python's own."""
+    factor, capacity, group_size = given.capacity_factor, given.capacity, given.group_size
+    if capacity is not None:
+        factor, capacity = None, checks.count("capacity", capacity, most=checks.MAX_ROWS)
+    elif factor is not None:
+        factor = checks.constant("capacity_factor", factor)
+    elif given.layout == "padded":
+        raise ValueError("capacity_factor=None needs layout='packed', got layout='padded'")
+    return Options(
+        factor,
+        capacity,
+        None if group_size is None else checks.count("group_size", group_size),
+        checks.choice("priority", given.priority, ("position", "gate")),
+        checks.choice("layout", given.layout, ("padded", "packed")),
+        checks.count("top_k", given.top_k, most=min(experts, MAX_CHOICES)),
+        checks.choice("score", given.score, ("softmax", "sigmoid")),
+        checks.flag("normalize", given.normalize),
+        checks.constant("jitter", given.jitter, zero=True, below=1),
+    )
+
+
+def queues(options: Any, tokens: int, experts: int) -> Queues:
+    """What validated options mean for this many tokens."""
+    size, groups, choices = options.group_size, 1, tokens * options.top_k
+    if size is None:
+        size = tokens
+    elif tokens % size != 0:
+        raise ValueError(f"group_size must divide the {tokens} tokens, got {size}")
+    else:
+        groups = tokens // size
+    if choices > checks.MAX_ROWS:
+        raise ValueError(
+            f"top_k={options.top_k} for {tokens} tokens makes {choices} choices; "
+            f"at most {checks.MAX_ROWS} are accepted"
+        )
+    capacity = options.capacity
+    if capacity is None and options.capacity_factor is not None:
+        capacity = _capacity(size * options.top_k, experts, options.capacity_factor)
+    if options.layout == "packed":
+        return Queues(capacity, groups, (choices,))
+    if experts * groups * capacity > checks.MAX_ROWS:
+        raise ValueError(
+            f"capacity {capacity} for {experts} experts and {groups} group(s) needs "
+            f"{experts * groups * capacity} buffer rows; at most {checks.MAX_ROWS} are accepted"
+        )
+    return Queues(capacity, groups, (experts, groups * capacity))
+
+
+def expert_capacity(tokens: int, num_experts: int, capacity_factor: float, top_k: int = 1) -> int:
+    """Slots per expert: `max(1, floor(capacity_factor * top_k * tokens / num_experts))`.
+
+    The factor counts as the nearest fraction with a denominator of at most 10^6, so that
+    180 * 1.4 / 2 is 126 and not just under it.
+    """
+    return _capacity(
+        checks.count("tokens", tokens, least=0) * checks.count("top_k", top_k),
+        checks.count("num_experts", num_experts),
+        checks.constant("capacity_factor", capacity_factor),
+    )
 
 
 def _ratio(factor: float) -> tuple[int, int]:
-    fraction = Fraction(float(factor)).limit_denominator(10**6)
+    fraction = Fraction(factor).limit_denominator(10**6)
     return fraction.numerator, fraction.denominator
 
 
 _cached_ratio = functools.lru_cache(_ratio)
 
 
-def expert_capacity(tokens: int, num_experts: int, capacity_factor: float) -> int:
-    """Slots per expert: `max(1, floor(capacity_factor * tokens / num_experts))`.
-
-    The factor counts as the nearest fraction with a denominator of at most 10^6, so that
-    180 * 1.4 / 2 is 126 and not just under it.
-    """
-    checks.count("tokens", tokens, least=0)
-    checks.count("num_experts", num_experts)
-    return _capacity(tokens, num_experts, capacity_factor)
-
-
-def _capacity(tokens: int, num_experts: int, factor: float) -> int:
-    ratio = _cached_ratio
-    if torch.compiler.is_compiling():
-        from torch.fx.experimental.symbolic_shapes import guard_scalar  # slow to import
-
-        if isinstance(factor, (float, int)):
-            factor = guard_scalar(factor)  # Fraction cannot take a symbolic float
-        ratio = _ratio  # type: ignore[assignment]
-    checks.number("capacity_factor", factor)
-    numerator, denominator = ratio(factor)
-    return max(1, tokens * numerator // (denominator * num_experts))
-
-
-class Plan(NamedTuple):
-    """Checked routing options for tokens of one shape."""
-
-    shape: tuple[int, ...]
-    mask: Tensor | None
-    capacity: int | None
-    groups: int
-    priority: Priority
-    layout: Layout
-
-    def routing(self, *tensors: Tensor) -> Routing:
-        """The `Routing` with these tensors, given in the order of its fields."""
-        return Routing(*tensors, self.shape, self.capacity, self.groups, self.layout)  # type: ignore[call-arg,arg-type]
-
-
-def plan(
-    x: Tensor,
-    num_experts: int,
-    capacity_factor: float | None,
-    capacity: int | None,
-    mask: Tensor | None,
-    group_size: int | None,
-    priority: Priority,
-    layout: Layout,
-) -> Plan:
-    """Checks the options for routing the rows of x, and resolves the capacity."""
-    checks.choice("priority", priority, ("position", "gate"))
-    checks.choice("layout", layout, ("padded", "packed"))
-    checks.mask(mask, x)
-    shape = tuple(x.shape)[:-1]
-    tokens, groups = math.prod(shape), 1
-    if group_size is None:
-        group_size = tokens
-    else:
-        checks.count("group_size", group_size)
-        if tokens % group_size != 0:
-            raise ValueError(f"group_size must divide the {tokens} tokens, got {group_size}")
-        groups = tokens // group_size
-    if capacity is not None:
-        checks.count("capacity", capacity, most=checks.MAX_ROWS)
-    elif capacity_factor is not None:
-        capacity = _capacity(group_size, num_experts, capacity_factor)
-    if layout == "padded":
-        if capacity is None:
-            raise ValueError("capacity_factor=None needs layout='packed', got layout='padded'")
-        checks.padded_rows(num_experts, groups, capacity)
-    return Plan(shape, mask, capacity, groups, priority, layout)
+def _capacity(choices: int, experts: int, factor: float) -> int:
+    numerator, denominator = (_ratio if torch.compiler.is_compiling() else _cached_ratio)(factor)
+    capacity = choices * numerator // (denominator * experts)
+    return max(1, capacity) if type(capacity) is int else torch.sym_max(1, capacity)
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
     """The dtype of x's buffer: autocast's where that applies, otherwise x's own."""
-    kind = x.device.type
+    kind = "cuda" if x.is_cuda else x.device.type
     if x.dtype is not torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
     return x.dtype
+
+
+def count_rows(tensor: Any) -> int:
+    """How many rows a `[..., width]` tensor has."""
+    return math.prod(tensor.shape[:-1])

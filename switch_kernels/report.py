@@ -26,15 +26,20 @@ class CapacityOutcome(NamedTuple):
 
 @dataclass(frozen=True)
 class RoutingReport:
-    """`load` is how many tokens chose each expert. `str()` gives a table."""
+    """`load` is how many choices named each expert. `str()` gives a table."""
 
     load: tuple[int, ...]
     outcomes: tuple[CapacityOutcome, ...]
+    top_k: int = 1
+
+    @property
+    def _unit(self) -> str:
+        return "tokens" if self.top_k == 1 else "choices"
 
     def __str__(self) -> str:
         load = self.load
         lines = [
-            f"{sum(load)} tokens over {len(load)} experts; load min {min(load)}, "
+            f"{sum(load)} {self._unit} over {len(load)} experts; load min {min(load)}, "
             f"mean {sum(load) / len(load):.1f}, max {max(load)}",
             "experts  load",
             *(
@@ -58,12 +63,14 @@ class RoutingReport:
         left, right = figure.subplots(1, 2)
         left.bar(range(len(self.load)), self.load)
         left.axhline(sum(self.load) / len(self.load), color="black", ls="--", label="even load")
-        left.set(xlabel="expert", ylabel="tokens", title="Load")
+        left.set(xlabel="expert", ylabel=self._unit, title="Load")
         left.xaxis.set_major_locator(MaxNLocator(integer=True))
         left.legend()
         factors = [outcome.capacity_factor for outcome in self.outcomes]
         idle = [outcome.idle_slots / max(1, outcome.slots) for outcome in self.outcomes]
-        right.plot(factors, [o.drop_rate for o in self.outcomes], "o-", label="tokens dropped")
+        right.plot(
+            factors, [o.drop_rate for o in self.outcomes], "o-", label=f"{self._unit} dropped"
+        )
         right.plot(factors, idle, "s-", label="slots idle (padded layout)")
         right.set(xlabel="capacity factor", title="Cost of each capacity factor")
         right.yaxis.set_major_formatter(PercentFormatter(1))
@@ -77,9 +84,10 @@ def routing_report(
     """Replays the routing's choices, in its groups, at each factor. Copies them to the host."""
     if not isinstance(routing, Routing):
         raise TypeError(f"routing must be a Routing, got {type(routing).__name__}")
-    expert, experts, groups = routing.expert.cpu().long(), len(routing.counts), routing.groups
-    group_size = len(expert) // max(1, groups)
-    queue = torch.arange(len(expert)) // max(1, group_size) * experts + expert
+    expert, experts = routing.expert.flatten().cpu().long(), len(routing.counts)
+    groups = routing.groups
+    group_size = len(expert) // max(1, groups)  # in choices
+    queue = torch.arange(len(expert), device="cpu") // max(1, group_size) * experts + expert
     lengths = queue[expert >= 0].bincount()
     load = tuple(routing.counts.tolist())
     real, outcomes = sum(load), []
@@ -88,4 +96,4 @@ def routing_report(
         dropped, slots = int((lengths - capacity).clamp(min=0).sum()), experts * groups * capacity
         rate, idle = dropped / max(1, real), slots - (real - dropped)
         outcomes.append(CapacityOutcome(factor, capacity, dropped, rate, slots, idle))
-    return RoutingReport(load, tuple(outcomes))
+    return RoutingReport(load, tuple(outcomes), routing.top_k)

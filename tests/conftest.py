@@ -16,6 +16,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "kernels: does not apply to the reference")
     config.addinivalue_line("markers", "gpu: needs a real GPU")
+    config.addinivalue_line("markers", "cpu: a GPU would show nothing more, so `--gpu` leaves it")
     config.addinivalue_line("markers", "slow: left to `make test-slow`")
     gpu = config.getoption("--gpu")
     if gpu and not torch.cuda.is_available():
@@ -39,7 +40,11 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--gpu"):
-        items[:] = [item for item in items if "target" in item.fixturenames]
+        items[:] = [
+            item
+            for item in items
+            if "target" in item.fixturenames and not item.get_closest_marker("cpu")
+        ]
         return
     for item in items:
         if item.get_closest_marker("gpu"):

@@ -66,6 +66,6 @@ def offline_gpu(arch: int, record: Callable[[Launch], None]) -> Iterator[None]:
     extension = SimpleNamespace(**{n: recorder(n) for n in EXTENSION_FUNCTIONS})
     with (
         mock.patch.object(triton.runtime.driver, "_active", _Driver(arch, record)),
-        stand_in_gpu(GPUS[arch], extension, backend.compile_kernel),
+        stand_in_gpu(GPUS[arch], extension, backend.load_kernel),
     ):
         yield

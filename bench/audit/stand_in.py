@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
+from switch_kernels.ops import op
 from switch_kernels.runtime import backend
 from switch_kernels.runtime.backend import Limits
 
@@ -20,23 +21,24 @@ GPUS = {
 
 @contextlib.contextmanager
 def stand_in_gpu(
-    limits: Limits, extension: Any, compile_kernel: Callable[..., Any]
+    limits: Limits, extension: Any, load_kernel: Callable[..., Any], **more: Any
 ) -> Iterator[None]:
-    """Inside, the package takes the CPU for this GPU, and calls the given parts."""
-    from switch_kernels.kernels import launch, replay  # Triton picks its mode on import
+    """Inside, the package takes the CPU for this GPU, and calls the given parts of `backend`."""
+    from switch_kernels.runtime import binding  # Triton picks its mode on import
 
-    no_guard = contextlib.nullcontext()
     with (
         mock.patch.multiple(
             backend,
             runs_kernels=lambda device: device.type == "cpu",
             extension=lambda: extension,
             limits=lambda device: limits,
-            device_guard=lambda device: no_guard,
+            is_current=lambda device: True,
+            bind_context=lambda device: None,
             stream=lambda device: 0,
-            compile_kernel=compile_kernel,
+            load_kernel=load_kernel,
+            **more,
         ),
-        mock.patch.object(launch, "compiled_kernels", {}),
-        mock.patch.object(replay, "replays", {}),
+        mock.patch.object(binding, "loaded", {}),
+        mock.patch.object(op, "plans", {}),
     ):
         yield

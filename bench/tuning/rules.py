@@ -1,64 +1,94 @@
-"""A typical call for each rule of the launch table."""
+"""Steps that reach the rules of a launch table."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from bench.cases import BF16, FP16, FP32
-from switch_kernels import ops
+import switch_kernels as sk
+from bench.cases import BF16, FP32, PRECISIONS, Case
 from switch_kernels.checks import MAX_ROWS
-from switch_kernels.kernels.tuning import Rule
+from switch_kernels.runtime.tuning import Rule
+
+_ROUTER = ("route", "route_logits", "logits", "input_grad", "router_grad")
 
 
-def typical_sizes(rule: Rule) -> tuple[int, int]:
-    """Experts and tokens that the rule serves. For the grouped kernels, tokens per expert."""
-    if rule.kernel.startswith("grouped"):
-        return 16, 1024 if rule.max_tokens == MAX_ROWS else rule.max_tokens // 2
-    experts = min(rule.max_experts, 2048)
-    if rule.max_tokens == MAX_ROWS:
-        return experts, 65536 if experts == 128 else 16384
-    return experts, rule.max_tokens if rule.max_tokens <= 128 else rule.max_tokens // 2
+class Workload(NamedTuple):
+    """A case's step: of `routing`, routing from `logits`, the `layer`, or one `linear`."""
+
+    kind: str
+    case: Case
+    fp32: bool = False  # in place of the case's precision
+    jitter: float = 0.0
+    masked: bool = False
+
+    @property
+    def label(self) -> str:
+        return f"{self.kind} {self.case.label}{' in fp32' * self.fp32}"
 
 
-def typical_call(
-    rule: Rule,
-    new: Callable[..., Tensor],
-    device: torch.device,
-    width: int = 1024,
-    jitter: float = 0.0,
-) -> Callable[[], Any]:
-    """Runs the op that reads the rule, on tensors from `new`, such as `torch.randn`."""
-    experts, tokens = typical_sizes(rule)
-    grouped = rule.kernel.startswith("grouped")
-    dtype = FP32 if rule.split else FP16 if grouped else BF16  # torch takes the bf16 grouped ones
-    if grouped:
-        offsets = torch.arange(1, experts + 1, dtype=torch.int32, device=device) * tokens
-        rows = new(experts * tokens, width, dtype=dtype, device=device)
-        if rule.kernel == "grouped_outer":
-            other = new(experts * tokens, 4 * width, dtype=dtype, device=device)
-            return lambda: ops.grouped_outer(other, rows, offsets)
-        weights = new(experts, 4 * width, width, dtype=dtype, device=device)
-        return lambda: ops.grouped_matmul(rows, weights, offsets)
+def typical(rule: Rule) -> Workload:
+    """A step with sizes that the rule serves."""
+    fp32, unbounded = rule.operands == "split", rule.max_tokens == MAX_ROWS
+    if rule.kernel in _ROUTER:
+        experts = min(rule.max_size, 2048)
+        tokens = (65536 if experts == 128 else 16384) if unbounded else rule.max_tokens
+        case = Case(f"{tokens},1024,{experts},1.0", tokens, 1024, experts, 1.0)
+        return Workload("logits" if rule.kernel == "route_logits" else "routing", case, fp32)
+    rows = (500 if rule.operands == "cast" else 2048) if unbounded else rule.max_tokens
+    width = min(rule.max_size, 2048) // 128 * 128
+    case = Case(f"{16 * rows},{width},16,none,{width}", 16 * rows, width, 16, None, width)
+    case = case.but("swiglu" if "swiglu" in rule.kernel else "relu")
+    case = case.but("autocast" if rule.operands == "cast" else "bf16")
+    return Workload("linear" if rule.kernel == "weight_grad" else "layer", case, fp32)
 
-    noise = (torch.zeros((), dtype=torch.int32, device=device) if jitter else None, jitter)
-    options = (None, None, max(1, tokens // experts), 1, False, False)
-    if rule.kernel == "route_logits":
-        logits = new(tokens, experts, dtype=FP32, device=device)
-        return lambda: ops.route(logits, None, *options, None, 0.0)[1]
-    x, weight = (new(n, width, dtype=dtype, device=device) for n in (tokens, experts))
-    if rule.kernel in ("route", "logits"):
-        return lambda: ops.route(x, weight, *options, *noise)[4]
 
-    logits, grad = (
-        new(tokens, experts, dtype=FP32, device=device),
-        new(*x.shape, dtype=dtype, device=device),
-    )
-    slot = torch.randperm(tokens, dtype=torch.int32, device=device)
-    counts = slot.new_full((experts,), tokens // experts)
-    grad_gate, grad_aux_loss = new(tokens, device=device), new((), device=device)
-    routing = (logits, slot % experts, counts, grad_gate, None, None, grad_aux_loss, None)
-    need_x = rule.kernel == "input_grad"
-    args = (x, weight, slot, grad, *noise, False, need_x, not need_x, *routing)
-    return lambda: ops.route_backward(*args)[1 if need_x else 2]
+def step(workload: Workload, new: Callable[..., Tensor], device: torch.device) -> Callable[[], Any]:
+    """Runs the workload on tensors from `new`, such as `torch.randn`, and gives its results."""
+    kind, case = workload.kind, workload.case
+    x_dtype, dtype, _ = (FP32, FP32, BF16) if workload.fp32 else PRECISIONS[case.precision]
+
+    def tensor(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
+        return new(*shape, dtype=dtype, device=device).requires_grad_(case.training)
+
+    x = tensor(case.tokens, case.experts if kind == "logits" else case.width, dtype=x_dtype)
+    mask = new(case.tokens, device=device) > -2 if workload.masked else None
+    options: dict[str, Any] = {"capacity_factor": case.capacity_factor, "top_k": case.top_k}
+    inputs = [x]
+    forward: Callable[[], Any]
+    if kind == "layer":
+        assert case.d_ff is not None
+        options |= {"activation": case.activation, "jitter": workload.jitter, "device": "meta"}
+        layer = sk.SwitchLayer(case.width, case.d_ff, case.experts, **options)
+        weights = {name: tensor(*weight.shape) for name, weight in layer.state_dict().items()}
+        layer.load_state_dict(weights, assign=True)
+        inputs += layer.parameters()
+        forward = lambda: layer(x, mask)[:2]  # noqa: E731
+    elif kind == "linear":
+        inputs.append(tensor(case.experts, case.hidden, case.width))
+        ends = torch.arange(1, case.experts + 1, device=device) * case.tokens // case.experts
+        offsets = ends.int()
+        forward = lambda: (sk.grouped_linear(x, inputs[1], offsets),)  # noqa: E731
+    else:
+        options |= {"mask": mask, "layout": "padded" if case.capacity_factor else "packed"}
+        inputs += [tensor(case.experts, case.width)] if kind == "routing" else []
+
+        def forward() -> tuple[Tensor, ...]:
+            if kind == "logits":
+                return (sk.route_logits(x, **options).gate,)
+            buffer, routing = sk.route_and_dispatch(x, inputs[1], jitter=workload.jitter, **options)
+            return buffer, routing.gate, routing.aux_loss
+
+    grads: list[Tensor] = []
+
+    def run() -> tuple[Tensor, ...]:
+        with torch.set_grad_enabled(case.training), case.autocast(device):
+            outputs = forward()
+        if not case.training:
+            return outputs
+        if not grads:
+            grads.extend(new(out.shape, dtype=out.dtype, device=device) for out in outputs)
+        return *outputs, *torch.autograd.grad(outputs, inputs, grads)
+
+    return run

@@ -1,106 +1,144 @@
-"""Improves each rule of the launch table on this GPU, and writes the table after each."""
+"""Improves this GPU's launch table, and writes it after each round."""
 
 import argparse
 import csv
-import math
-from collections.abc import Callable, Iterator
+import itertools
+import json
+import multiprocessing
+import os
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
-from tqdm import tqdm
-from triton.errors import TritonError
 
-from bench.timing import verify
-from bench.timing.timer import Timer, make_timer
-from bench.tuning.rules import typical_call
-from switch_kernels.kernels import replay, tuning
-from switch_kernels.kernels.tuning import Config, Rule
+from bench.cases import parse_case
+from bench.tuning.candidates import families, neighbours
+from bench.tuning.rules import Workload, step, typical
+from bench.tuning.trials import Trial, compile_trial, time_trial
+from switch_kernels.runtime import backend, tuning
+from switch_kernels.runtime.tuning import Config, Rule, Table
 
-_RANGES = {
-    "rows": (2, 256),
-    "columns": (32, 256),
-    "depth": (16, 256),
-    "warps": (2, 8),
-    "waves": (1, 32),
-}
-_WORTHWHILE = 0.97  # a smaller gain may be noise
+_WORTHWHILE = 0.98  # a smaller gain may be noise
+_TOLERANCE = 0.05  # another order of sums can turn a near-tie, and so a token's expert
+
+Times = dict[Rule, dict[Config, dict[str, float]]]  # microseconds in each workload
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    kernels = list(dict.fromkeys(rule.kernel for rule in tuning.table))
-    parser.add_argument("--kernels", nargs="+", choices=kernels, default=kernels)
-    parser.add_argument("--split", nargs="+", type=int, choices=(0, 1), default=[0, 1])
-    parser.add_argument("--max-experts", nargs="+", type=int, help="only rules with these limits")
-    parser.add_argument("--out", type=Path, default=tuning.TABLE_PATH)
+    add = parser.add_argument
+    for kind in ("routing", "layer", "linear"):
+        add(f"--{kind}", nargs="+", type=parse_case, default=[], help=f"tune on these {kind} steps")
+    add("--kernels", nargs="+", help="only the rules of these kernels")
+    add("--rounds", type=int, default=3)
+    add("--seconds", type=float, default=float("inf"), help="start no round after this")
+    add("--out", type=Path, help="default: this architecture's table in the package")
+    add("--log", type=Path, help="where to write every time and fault, as JSON")
 
 
-def neighbours(config: Config) -> Iterator[Config]:
-    """The configs that differ by one step in one field that the kernel uses."""
-    for name, (least, most) in _RANGES.items():
-        value = getattr(config, name)
-        yield from (
-            config._replace(**{name: v}) for v in (value // 2, value * 2) if least <= v <= most
-        )
-    if config.stages > 1:
-        yield from (
-            config._replace(stages=s) for s in (config.stages - 1, config.stages + 1) if s > 1
-        )
+class Sweep:
+    """Each round compiles every rule's next candidates side by side, and then times them."""
+
+    def __init__(
+        self,
+        table: Table,
+        workloads: list[Workload],
+        compile_all: Callable[[list[tuple[Workload, Trial]]], Iterable[dict[Rule, list[str]]]],
+        time_all: Callable[[Workload, list[Trial]], Iterable[dict[Rule, float]]],
+        kernels: list[str] | None = None,
+    ) -> None:
+        self.table, self.compile_all, self.time_all = table, compile_all, time_all
+        reached = compile_all([(workload, {}) for workload in workloads])
+        self.rules = {
+            workload: [rule for rule in rules if not kernels or rule.kernel in kernels]
+            for workload, rules in zip(workloads, reached, strict=True)
+        }
+        self.times: Times = defaultdict(lambda: defaultdict(dict))
+        self.faults: dict[tuple[Rule, Config], list[str]] = {}
+
+    def round(self) -> None:
+        """Moves each rule to the best of its candidates, among those without a fault."""
+        fresh = {rule: self._candidates(rule) for rules in self.rules.values() for rule in rules}
+        jobs = [(w, trial) for w, rules in self.rules.items() for trial in _trials(rules, fresh)]
+        for (_, trial), found in zip(jobs, self.compile_all(jobs), strict=True):
+            self.faults |= {(r, config): found[r] for r, config in trial.items() if found[r]}
+        for rule, configs in fresh.items():
+            configs[:] = [config for config in configs if (rule, config) not in self.faults]
+        for workload, rules in self.rules.items():
+            trials = _trials(rules, fresh)
+            for trial, times in zip(trials, self.time_all(workload, trials), strict=True):
+                for rule, config in trial.items():
+                    self.times[rule][config][workload.label] = times[rule]
+        for rule in fresh:
+            costs = {c: statistics.geometric_mean(t.values()) for c, t in self.times[rule].items()}
+            best, present = (
+                min(costs, key=costs.__getitem__, default=None),
+                self.table.configs[rule],
+            )
+            if best and costs[best] < _WORTHWHILE * costs.get(present, float("inf")):
+                self.table.configs[rule] = best
+
+    def _candidates(self, rule: Rule) -> list[Config]:
+        present, tried = self.table.configs[rule], self.times[rule]
+        wide = [] if tried else list(families(rule, present))
+        found = [*wide, *(neighbours(present) if len(wide) < 8 else ())]
+        fresh = [c for c in found if c not in tried and (rule, c) not in self.faults]
+        return list(dict.fromkeys([present, *fresh])) if fresh else []
 
 
-def climb(start: Config, cost: Callable[[Config], float]) -> Config:
-    """Moves to the best neighbour for as long as that is worthwhile."""
-    costs, best = {start: cost(start)}, start
-    while True:
-        costs |= {config: cost(config) for config in neighbours(best) if config not in costs}
-        challenger = min(costs, key=costs.__getitem__)
-        if costs[challenger] >= _WORTHWHILE * costs[best]:
-            return best
-        best = challenger
+def _trials(rules: list[Rule], configs: dict[Rule, list[Config]]) -> list[Trial]:
+    rows = itertools.zip_longest(*[configs[rule] for rule in rules])
+    return [{r: config for r, config in zip(rules, row, strict=True) if config} for row in rows]
 
 
-def _use(rule: Rule, config: Config) -> None:
-    tuning.table[rule] = config
-    tuning.config.cache_clear()
-    replay.replays.clear()
+def _time_all(workload: Workload, trials: list[Trial]) -> Iterable[dict[Rule, float]]:
+    """Raises if a trial's results differ from the first's: no tile shape may change them."""
+    torch.manual_seed(0)
+    run, expected = step(workload, _small_normal, torch.device("cuda")), None
+    for trial in trials:
+        times, results = time_trial(run, trial)
+        # Norms, since one turned choice moves every later row of a buffer.
+        found = [torch.linalg.vector_norm(r.detach(), dtype=torch.float32) for r in results]
+        expected = expected or found
+        if not torch.allclose(torch.stack(found), torch.stack(expected), rtol=_TOLERANCE):
+            raise ArithmeticError(f"{workload.label} gives other results with {trial}")
+        yield times
 
 
-def tune(rule: Rule, timer: Timer, width: int = 1024) -> None:
-    """Leaves the rule at its best config. One that fails to compile or is wrong is passed over."""
-    call = typical_call(rule, torch.randn, timer.device, width)
-    expected = call().float()
-
-    def cost(config: Config) -> float:
-        _use(rule, config)
-        try:
-            verify.assert_close("the result", call(), expected)
-        except (ArithmeticError, TritonError) as error:
-            tqdm.write(f"{rule}, {config}: {type(error).__name__}")
-            return math.inf
-        return timer.time([call], timer.modes[-1]).median
-
-    _use(rule, climb(tuning.table[rule], cost))
+def _small_normal(*shape: Any, **options: Any) -> torch.Tensor:
+    return torch.empty(*shape, **options).normal_(std=0.15)
 
 
-def write_table(path: Path) -> None:
+def write_table(table: Table, path: Path) -> None:
     with path.open("w", newline="") as file:
-        rows = [rule + config for rule, config in tuning.table.items()]
+        rows = [rule + config for rule, config in table.configs.items()]
         csv.writer(file, lineterminator="\n").writerows([Rule._fields + Config._fields, *rows])
 
 
 def main(args: argparse.Namespace) -> int:
     if not torch.cuda.is_available():
         raise SystemExit("The sweep needs a GPU: CPU timings say nothing about tile shapes.")
-    timer = make_timer(0.03)
-    rules = [
-        rule
-        for rule in tuning.table
-        if rule.kernel in args.kernels
-        and rule.split in args.split
-        and rule.max_experts in (args.max_experts or [rule.max_experts])
-    ]
-    with timer.context():
-        for rule in tqdm(rules, unit="rule"):
-            tune(rule, timer)
-            tqdm.write(f"{rule}: {tuning.table[rule]}")
-            write_table(args.out)
+    limits, start = backend.limits(torch.device("cuda", 0)), time.monotonic()
+    table = tuning.table(limits.capability)
+    given = [Workload(k, case) for k in ("routing", "layer", "linear") for case in getattr(args, k)]
+    workloads = given or list(dict.fromkeys(map(typical, table.configs)))
+    with multiprocessing.get_context("spawn").Pool(os.cpu_count()) as pool:
+
+        def compile_all(jobs: list[tuple[Workload, Trial]]) -> list[dict[Rule, list[str]]]:
+            return pool.starmap(compile_trial, [(*job, limits) for job in jobs], chunksize=1)
+
+        sweep = Sweep(table, workloads, compile_all, _time_all, args.kernels)
+        for number in range(1, args.rounds + 1):
+            sweep.round()
+            write_table(table, args.out or tuning.table_path(limits.capability))
+            if args.log:
+                times = [(r, c, t) for r, found in sweep.times.items() for c, t in found.items()]
+                faults = [(*key, found) for key, found in sweep.faults.items()]
+                args.log.write_text(json.dumps({"times": times, "faults": faults}))
+            print(f"Round {number} ended after {time.monotonic() - start:.0f} s.", flush=True)
+            if time.monotonic() - start > args.seconds:
+                break
     return 0

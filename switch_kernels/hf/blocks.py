@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.models.switch_transformers import modeling_switch_transformers as stock
 
 from switch_kernels import checks
-from switch_kernels.functional import combine, dispatch_with_jitter, grouped_linear
+from switch_kernels.functional import combine, grouped_linear, route_and_dispatch
 from switch_kernels.hf.stacking import Stack, stacked
 from switch_kernels.options import compute_dtype
 from switch_kernels.routing import Routing
@@ -25,11 +25,11 @@ class Router(stock.SwitchTransformersTop1Router):
 
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Routing, Tensor]:
         _check_bypassed("router.classifier", self.classifier, nn.Linear)
-        rows, routing = dispatch_with_jitter(
+        rows, routing = route_and_dispatch(
             hidden_states,
             self.classifier.weight,
             self.classifier.bias,
-            self.jitter_noise if self.training else 0.0,
+            jitter=self.jitter_noise if self.training else 0.0,
             capacity=self.expert_capacity,
             group_size=hidden_states.shape[-2],
             layout="packed",

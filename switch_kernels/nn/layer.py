@@ -6,10 +6,27 @@ import torch
 from torch import Tensor, nn
 
 from switch_kernels import checks
-from switch_kernels.functional import combine, dispatch_with_jitter
-from switch_kernels.nn.experts import Activation, Experts
-from switch_kernels.nn.initialisation import init_weight
-from switch_kernels.routing import Priority, Routing
+from switch_kernels.functional import combine, dispatch, expert_ffn, kernels, saves
+from switch_kernels.interface import common_dtype
+from switch_kernels.nn.experts import Experts
+from switch_kernels.nn.plain import is_plain
+from switch_kernels.nn.router import Router
+from switch_kernels.ops.experts.op import Weights
+from switch_kernels.ops.layer.op import switch_layer
+from switch_kernels.ops.op import uses_kernels
+from switch_kernels.ops.route import reference
+from switch_kernels.ops.route.op import LogitsInputs, RouteInputs, new_seed
+from switch_kernels.options import (
+    Activation,
+    Options,
+    Priority,
+    Score,
+    count_rows,
+    queues,
+    validated,
+)
+from switch_kernels.routing import Routing, routing_of
+from switch_kernels.runtime import private
 
 
 class SwitchOutput(NamedTuple):
@@ -20,40 +37,19 @@ class SwitchOutput(NamedTuple):
     routing: Routing
 
 
-class Router(nn.Module):
-    """Holds the router's `[N, d_model]` weight and its optional bias."""
-
-    def __init__(
-        self,
-        d_model: int,
-        num_experts: int,
-        bias: bool,
-        device: torch.device | str | None,
-        dtype: torch.dtype | None,
-    ) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(num_experts, d_model, device=device, dtype=dtype))
-        self.bias = nn.Parameter(self.weight.new_empty(num_experts)) if bias else None
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        """Draws a new weight and zeroes the bias."""
-        init_weight(self.weight)
-        if self.bias is not None:
-            nn.init.zeros_(self.bias)
-
-    def extra_repr(self) -> str:
-        experts, d_model = self.weight.shape
-        return f"d_model={d_model}, num_experts={experts}, bias={self.bias is not None}"
+private.register_named_tuple(SwitchOutput)
 
 
 class SwitchLayer(nn.Module):
-    """Sends each token through one of `num_experts` feed-forward networks.
+    """Sends each token through `top_k` of `num_experts` feed-forward networks.
 
     Args:
         d_model: The tokens' width.
         d_ff: The built-in experts' hidden width.
         num_experts: At most 4096.
+        top_k: The experts that each token chooses.
+        score: `"softmax"` or `"sigmoid"`; see `route`.
+        normalize: Whether a token's gates are divided by their sum.
         capacity_factor: Sets the capacity in training. `None` drops nothing.
         eval_capacity_factor: Sets the capacity in eval mode. `None` drops nothing.
         capacity: The capacity in training. Wins over `capacity_factor`.
@@ -63,6 +59,8 @@ class SwitchLayer(nn.Module):
         z_loss_weight: The z-loss's weight in `loss`.
         jitter: In training, the router's input is multiplied by U(1 - jitter, 1 + jitter).
         router_bias: Whether the router has a bias.
+        balance_bias: Whether it has a bias on the choice alone, which `rebalance` moves.
+        expert_bias: Whether the built-in experts have biases.
         activation: The built-in experts' activation.
         dropout: Dropout on the built-in experts' hidden units.
         experts: Replaces the built-in experts. Called as `experts(rows, offsets)`.
@@ -74,6 +72,9 @@ class SwitchLayer(nn.Module):
         d_ff: int,
         num_experts: int,
         *,
+        top_k: int = 1,
+        score: Score = "softmax",
+        normalize: bool = False,
         capacity_factor: float | None = 1.25,
         eval_capacity_factor: float | None = None,
         capacity: int | None = None,
@@ -83,6 +84,8 @@ class SwitchLayer(nn.Module):
         z_loss_weight: float = 0.0,
         jitter: float = 0.0,
         router_bias: bool = False,
+        balance_bias: bool = False,
+        expert_bias: bool = False,
         activation: Activation = "relu",
         dropout: float = 0.0,
         experts: nn.Module | None = None,
@@ -90,50 +93,43 @@ class SwitchLayer(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        checks.count("d_model", d_model)
-        checks.count("num_experts", num_experts, most=checks.MAX_EXPERTS)
-        for name, value, check in (
-            ("capacity_factor", capacity_factor, checks.number),
-            ("eval_capacity_factor", eval_capacity_factor, checks.number),
-            ("capacity", capacity, checks.count),
-            ("group_size", group_size, checks.count),
-        ):
-            if value is not None:
-                check(name, value)
-        checks.choice("priority", priority, ("position", "gate"))
-        checks.number("aux_loss_weight", aux_loss_weight, zero=True)
-        checks.number("z_loss_weight", z_loss_weight, zero=True)
-        checks.number("jitter", jitter, zero=True, below=1)
-        if dtype is not None:
-            checks.dtype("dtype", dtype, checks.FLOATS)
-        if experts is None:
-            experts = Experts(
-                d_model,
-                d_ff,
-                num_experts,
-                activation=activation,
-                dropout=dropout,
-                device=device,
-                dtype=dtype,
-            )
-        elif not isinstance(experts, nn.Module):
-            raise TypeError(f"experts must be an nn.Module, got {type(experts).__name__}")
-        elif activation != "relu" or dropout:
-            raise ValueError(
-                f"activation={activation!r} and dropout={dropout} configure the built-in experts; "
-                "leave them at their defaults when passing experts"
-            )
-        self.d_model = d_model
-        self.num_experts = num_experts
+        self.d_model = checks.count("d_model", d_model)
+        self.num_experts = checks.count("num_experts", num_experts, most=checks.MAX_EXPERTS)
+        self.top_k = top_k
+        self.score = score
+        self.normalize = normalize
         self.capacity_factor = capacity_factor
         self.eval_capacity_factor = eval_capacity_factor
         self.capacity = capacity
         self.group_size = group_size
         self.priority = priority
-        self.aux_loss_weight = aux_loss_weight
-        self.z_loss_weight = z_loss_weight
         self.jitter = jitter
-        self.router = Router(d_model, num_experts, router_bias, device, dtype)
+        self.aux_loss_weight = checks.number("aux_loss_weight", aux_loss_weight, zero=True)
+        self.z_loss_weight = checks.number("z_loss_weight", z_loss_weight, zero=True)
+        for name in ("capacity_factor", "eval_capacity_factor"):
+            if getattr(self, name) is not None:
+                checks.number(name, getattr(self, name))
+        validated(self._options()._replace(group_size=group_size, priority=priority), num_experts)
+        if dtype is not None:
+            checks.dtype("dtype", dtype, checks.FLOATS)
+        place: dict[str, Any] = {"device": device, "dtype": dtype}
+        checks.flag("expert_bias", expert_bias)
+        if experts is None:
+            kind: dict[str, Any] = {
+                "activation": activation,
+                "dropout": dropout,
+                "bias": expert_bias,
+            }
+            experts = Experts(d_model, d_ff, num_experts, **kind, **place)
+        elif not isinstance(experts, nn.Module):
+            raise TypeError(f"experts must be an nn.Module, got {type(experts).__name__}")
+        elif activation != "relu" or dropout or expert_bias:
+            raise ValueError(
+                f"activation={activation!r}, dropout={dropout} and expert_bias={expert_bias} "
+                "configure the built-in experts; leave them at their defaults when passing experts"
+            )
+        biases = {"bias": router_bias, "balance_bias": checks.flag("balance_bias", balance_bias)}
+        self.router = Router(d_model, num_experts, **biases, **place)
         self.experts = experts
 
     def reset_parameters(self) -> None:
@@ -148,36 +144,138 @@ class SwitchLayer(nn.Module):
         checks.width("x", x, self.d_model)
         return self._switch(x, mask, residual)
 
+    @torch.no_grad()
+    def rebalance(self, counts: Tensor, rate: float = 1e-3) -> None:
+        """Moves each expert's choice bias by `rate`: up if its count is below the mean, else down.
+
+        Call it between steps, with the `counts` of a step's routings, summed over any replicas.
+        """
+        bias = self._choice_bias()
+        if bias is None:
+            raise ValueError("rebalance needs a layer that was built with balance_bias=True")
+        checks.tensor("counts", counts, (torch.int32, torch.int64, *checks.FLOATS), bias.shape)
+        # N times the difference, since a rounded mean would move an expert that is exactly at it.
+        counts = counts.to(
+            bias.device, torch.float64 if counts.is_floating_point() else torch.int64
+        )
+        shortfall = counts.sum() - self.num_experts * counts
+        bias.add_(shortfall.sign().to(bias.dtype), alpha=checks.number("rate", rate, zero=True))
+
     def _switch(self, x: Tensor, mask: Tensor | None, residual: Tensor | None) -> SwitchOutput:
-        options = {"mask": mask, "layout": "packed", **self._capacity_options()}
-        rows, routing = self._dispatch(x, self.router.weight, self.router.bias, **options)
-        output = combine(self.experts(rows, routing.offsets), routing, residual)
+        router, experts, options = self.router, self.experts, self._options()
+        plain_experts = is_plain(experts, Experts)
+        if plain_experts and is_plain(router, Router):
+            inputs = RouteInputs(x, router.weight, router.bias, mask, router.choice_bias)
+            weights = Weights(experts.w_in, experts.w_out, experts.b_in, experts.b_out)  # type: ignore[arg-type]
+            if uses_kernels(*inputs, *weights, residual):
+                return self._fused(inputs, weights, residual, options)
+        rows, routing = self._route(x, mask, options, buffer=not plain_experts)
+        output = self._run_experts(x, routing, residual, rows)
         return SwitchOutput(output, self._loss(routing.aux_loss, routing.z_loss), routing)
 
-    def _capacity_options(self) -> dict[str, Any]:
-        factor = self.capacity_factor if self.training else self.eval_capacity_factor
-        capacity = self.capacity if self.training else None
-        if factor is None and capacity is None:
-            return {"capacity_factor": None}  # groups and priority only decide who is dropped
-        return {
-            "capacity_factor": factor,
-            "capacity": capacity,
-            "group_size": self.group_size,
-            "priority": self.priority,
-        }
+    def _fused(
+        self, inputs: RouteInputs, weights: Weights, residual: Tensor | None, options: Options
+    ) -> SwitchOutput:
+        """The whole layer as one op."""
+        x, experts = inputs.x, self.experts
+        options = validated(options, self.num_experts)
+        sizes, shape = queues(options, count_rows(x), self.num_experts), tuple(x.shape)[:-1]
+        dropout = checks.constant("dropout", experts.dropout * experts.training, zero=True, below=1)  # type: ignore[operator]
+        if options.jitter or dropout:
+            inputs = inputs._replace(seed=new_seed(x.device))
+        tensors = (*inputs, *weights, residual)
+        # A compiler would take the op's loss weights for constants, and fuses the sum itself.
+        compiling = torch.compiler.is_compiling()
+        found = switch_layer(
+            tensors,
+            switch_layer.Options(
+                *options,
+                activation=experts.activation,
+                dropout=dropout,
+                dtype=common_dtype(x, weights.w_in, weights.w_out),
+                saves=saves(tensors),
+                shape=shape,
+                masked=inputs.mask is not None,
+                aux_loss_weight=0.0 if compiling else float(self.aux_loss_weight),
+                z_loss_weight=0.0 if compiling else float(self.z_loss_weight),
+            ),
+        )
+        loss = self._loss(found.aux_loss, found.z_loss) if compiling else found.loss
+        return SwitchOutput(found.y, loss, routing_of(found, shape, sizes, "packed"))
 
-    def _dispatch(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, **options: Any
-    ) -> tuple[Tensor, Routing]:
-        jitter = self.jitter if self.training else 0.0
-        return dispatch_with_jitter(x, weight, bias, jitter, **options)
+    def _route(
+        self, x: Tensor, mask: Tensor | None, options: Options, buffer: bool
+    ) -> tuple[Any, Routing]:
+        """The buffer, if one is asked for, and the routing. A router that is not plain is called."""
+        router = self.router
+        if is_plain(router, Router):
+            inputs = RouteInputs(x, router.weight, router.bias, mask, router.choice_bias)
+            return kernels.routed(inputs, options, buffer)
+        checks.mask(mask, x)
+        jitter = checks.number("jitter", options.jitter, zero=True, below=1)
+        seen = reference.jittered(reference.without_padding(x, mask), jitter)
+        # The built-in router takes fp32 whatever its own dtype. Another gets x's.
+        logits = router(seen if isinstance(router, Router) else seen.to(x.dtype))
+        checks.tensor(
+            "the router's output", logits, checks.FLOATS, (*x.shape[:-1], self.num_experts)
+        )
+        bias = self._choice_bias()
+        routing = kernels.routed_logits(
+            LogitsInputs(logits, mask, None if bias is None else bias.to(logits.device)),
+            options._replace(jitter=0.0),
+        )
+        return dispatch(x, routing) if buffer else None, routing
+
+    def _run_experts(
+        self, x: Tensor, routing: Routing, residual: Tensor | None, rows: Tensor | None = None
+    ) -> Tensor:
+        """Plain experts run fused. Others are called on the buffer, which may be given."""
+        experts: Any = self.experts
+        if not is_plain(experts, Experts):
+            rows = dispatch(x, routing) if rows is None else rows
+            return combine(experts(rows, routing.offsets), routing, residual)
+        return expert_ffn(
+            x,
+            routing,
+            experts.w_in,
+            experts.w_out,
+            b_in=experts.b_in,
+            b_out=experts.b_out,
+            activation=experts.activation,
+            residual=residual,
+            dropout=experts.dropout if experts.training else 0.0,
+        )
+
+    def _choice_bias(self) -> Tensor | None:
+        """Found inside a wrapped router too."""
+        found = (getattr(module, "choice_bias", None) for module in self.router.modules())
+        return next((bias for bias in found if bias is not None), None)
+
+    def _options(self) -> Options:
+        """Those of the present mode, not yet validated."""
+        training = self.training
+        factor = self.capacity_factor if training else self.eval_capacity_factor
+        capacity = self.capacity if training else None
+        drops = factor is not None or capacity is not None  # groups and priority only decide who
+        return Options(
+            capacity_factor=factor,
+            capacity=capacity,
+            group_size=self.group_size if drops else None,
+            priority=self.priority if drops else "position",
+            layout="packed",
+            top_k=self.top_k,
+            score=self.score,
+            normalize=self.normalize,
+            jitter=self.jitter if training else 0.0,
+        )
 
     def _loss(self, aux_loss: Tensor, z_loss: Tensor) -> Tensor:
         loss = self.aux_loss_weight * aux_loss
-        return loss.add(z_loss, alpha=self.z_loss_weight) if self.z_loss_weight else loss
+        return loss + self.z_loss_weight * z_loss if self.z_loss_weight else loss
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value}" for name, value in self._capacity_options().items())
+        pairs = zip(self._options()._asdict().items(), Options(None, layout="packed"), strict=True)
+        return ", ".join(f"{name}={value}" for (name, value), usual in pairs if value != usual)
 
 
 def _reset_children(module: nn.Module) -> None:

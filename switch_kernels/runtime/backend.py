@@ -1,20 +1,30 @@
 """Everything the package asks of the machine: which code runs, and on what."""
 
-import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 
-# One launch, given its tensors and a stream.
-Step = Callable[[Sequence[Any], int], None]
-# A compiled Triton kernel, which makes a step from a program count and its run-time numbers.
-Compiled = Callable[[int, tuple[float, ...]], Step]
+from switch_kernels.runtime import private
 
-_NO_GUARD = contextlib.nullcontext()
+# Starts a Triton kernel, given a program count, a stream and then the kernel's arguments.
+Launch = Callable[..., None]
+
+address: Callable[[torch.Tensor], Any] = torch.Tensor.data_ptr
+stream = private.raw_stream
+
+
+class Variant(NamedTuple):
+    """What a Triton kernel is compiled for. The first three fields are by parameter name."""
+
+    types: dict[str, str]
+    constants: dict[str, Any]
+    divisors: dict[str, int]
+    warps: int
+    stages: int
 
 
 class Limits(NamedTuple):
@@ -56,36 +66,46 @@ def limits(device: torch.device) -> Limits:
     return Limits((gpu.major, gpu.minor), gpu.multi_processor_count, shared_memory)
 
 
-def device_guard(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Makes the device current for the launches inside."""
-    return _NO_GUARD if torch.cuda.current_device() == device.index else torch.cuda.device(device)
+def is_current(device: torch.device) -> bool:
+    """Whether launches go to this device without a guard."""
+    return private.current_gpu() == device.index
 
 
-def stream(device: torch.device) -> int:
-    """The handle of the device's current stream."""
-    return torch._C._cuda_getCurrentRawStream(device.index)
+def bind_context(device: torch.device) -> None:
+    """Gives this thread the current device's context, which encoding a descriptor needs."""
+    torch.cuda.set_device(device)
 
 
-def compile_kernel(
-    kernel: Any, args: Sequence[Any], constants: dict[str, Any], device: torch.device
-) -> Compiled:
-    """Compiles a Triton kernel for arguments like these.
+def compile_variant(kernel: Any, variant: Variant, device: torch.device) -> Any:
+    """Triton's compiled kernel.
 
     A GPU with less shared memory gets fewer pipeline stages, which leaves the order of every
     sum as it is.
     """
-    for stages in range(constants.get("num_stages", 1), 0, -1):
-        constants = {**constants, "num_stages": stages}
-        if "STAGES" in constants:  # for a loop that must ask for its pipeline itself
+    import triton
+
+    names = kernel.arg_names
+    hints = {(names.index(name),): [["tt.divisibility", n]] for name, n in variant.divisors.items()}
+    for stages in range(variant.stages, 0, -1):
+        constants = dict(variant.constants)
+        if "STAGES" in names:  # for a loop that must ask for its pipeline itself
             constants["STAGES"] = stages
         # Fused multiply-adds are asked for by name: Triton 3.10 stops making them by default.
-        compiled = kernel.warmup(*args, grid=(1,), enable_fp_fusion=True, **constants)
+        options = {"num_warps": variant.warps, "num_stages": stages, "enable_fp_fusion": True}
+        source = triton.compiler.ASTSource(kernel, variant.types, constants, hints)
+        compiled = triton.compile(source, options=options)
         if compiled.metadata.shared <= limits(device).shared_memory:
             break
-    trailing = [constants[name] for name in kernel.arg_names[len(args) :]]
+    return compiled
 
-    def make_step(programs: int, numbers: tuple[float, ...]) -> Step:
-        launch, rest = compiled[programs, 1, 1], (*numbers, *trailing)
-        return lambda tensors, stream: launch(*tensors, *rest, stream=stream)
 
-    return make_step
+def load_kernel(kernel: Any, variant: Variant, device: torch.device) -> Launch:
+    """Compiles a Triton kernel, and gives what starts it without binding its arguments anew."""
+    compiled = compile_variant(kernel, variant, device)
+    run = compiled.run  # loads the binary
+
+    def launch(programs: int, stream: int, *args: Any) -> None:
+        handle, metadata = compiled.function, compiled.packed_metadata
+        run(programs, 1, 1, stream, handle, metadata, None, None, None, *args)
+
+    return launch

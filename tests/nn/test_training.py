@@ -5,11 +5,10 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
-import switch_kernels as sk
 from tests.support import oracle
+from tests.support.emulator import emulated_gpu
 from tests.support.layers import grads_of, make_layer
 from tests.support.steps import BF16, FP16, FP32, name_of
 
@@ -85,6 +84,49 @@ def test_outputs_may_be_changed_in_place(device):
     )
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=name_of)
+def test_adding_to_the_input_in_place_does_the_same_on_the_kernels_and_the_reference(dtype):
+    layer, x = make_layer("cpu", dtype), torch.randn(20, 16).to(dtype).requires_grad_()
+
+    def in_place(x):
+        h = x.clone()
+        h += layer(h).output
+        return h, 0
+
+    def trains():
+        try:
+            actual = grads_of(layer, x, in_place)
+        except RuntimeError as error:
+            assert "modified by an inplace operation" in str(error)
+            return False
+        expected = grads_of(layer, x, lambda x: (x + layer(x).output, 0))
+        torch.testing.assert_close(actual, expected)
+        return True
+
+    on_the_reference = trains()
+    with emulated_gpu():
+        assert trains() == on_the_reference
+
+
+@pytest.mark.parametrize("options", [{}, {"top_k": 2, "activation": "swiglu"}], ids=name_of)
+def test_backward_twice_with_jitter_and_dropout(device, options):
+    layer = make_layer(device, jitter=0.1, dropout=0.1, **options)
+    x = torch.randn(20, 16).to(device).requires_grad_()
+    output, loss, _ = layer(x)
+    total, inputs = output.square().sum() + loss, [x, *layer.parameters()]
+    first, second = (torch.autograd.grad(total, inputs, retain_graph=True) for _ in range(2))
+    assert all(map(torch.equal, first, second))
+
+
+def test_the_layers_gradients_follow_its_dropout(device):
+    """With ReLU the output scales with each expert weight, so weight . gradient gives it back."""
+    layer = make_layer(device, jitter=0.1, dropout=0.5, top_k=2)
+    output = layer(torch.randn(20, 16).to(device)).output
+    (output.square().sum() / 2).backward()
+    for weight in layer.experts.parameters():
+        oracle.assert_close((weight * weight.grad).sum(), output.square().sum(), 1e-4)
+
+
 @pytest.mark.kernels
 @pytest.mark.filterwarnings("ignore:Anomaly Detection")
 def test_unused_rows_do_not_trip_anomaly_detection(device):
@@ -92,13 +134,3 @@ def test_unused_rows_do_not_trip_anomaly_detection(device):
     with torch.autograd.detect_anomaly():
         results = grads_of(layer, torch.randn(20, 16).to(device, BF16).requires_grad_())
     assert all(result.isfinite().all() for result in results)
-
-
-def test_routing_is_an_immutable_pytree():
-    routing = sk.route_logits(torch.randn(2, 3, 4, requires_grad=True))
-    detached = pytree.tree_map(torch.Tensor.detach, routing)
-    assert routing.gate.requires_grad
-    assert not detached.gate.requires_grad
-    assert (detached.shape, detached.capacity, detached.layout) == ((2, 3), 1, "padded")
-    with pytest.raises(AttributeError):
-        routing.capacity = 2

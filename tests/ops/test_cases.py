@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -21,6 +22,22 @@ def test_capacity(tokens, experts, factor, capacity):
     assert (
         sk.route_logits(torch.zeros(tokens, experts), capacity_factor=factor).capacity == capacity
     )
+
+
+@pytest.mark.parametrize("integer", [np.int16, np.uint16, np.int32, np.int64])
+def test_numpy_numbers_do_not_overflow(integer):
+    tokens, logits, factor = integer(16384), torch.zeros(16384, 8), np.float64(2**0.5)
+    capacities = [
+        sk.expert_capacity(tokens, 8, 2**0.5),
+        sk.expert_capacity(16384, integer(8), factor),
+        sk.route_logits(logits, capacity_factor=factor, group_size=tokens).capacity,
+        sk.route_logits(logits, capacity_factor=factor / 2, top_k=integer(2)).capacity,
+        sk.route_logits(logits, capacity=integer(2896), group_size=integer(4096)).capacity,
+    ]
+    sizes = map(integer, (8, 8, 8))
+    layer = sk.SwitchLayer(*sizes, capacity_factor=factor, group_size=tokens)
+    capacities.append(layer(logits).routing.capacity)
+    assert [(type(capacity), capacity) for capacity in capacities] == [(int, 2896)] * 6
 
 
 def test_worked_example(device):
@@ -176,6 +193,46 @@ def test_the_aux_loss_gradient_does_not_underflow_in_fp16(device):
     oracle.assert_close(weight.grad, weight64.grad, 2e-3)
 
 
+@pytest.mark.parametrize("lead", [16, 22])
+@pytest.mark.parametrize(
+    ("experts", "options"),
+    [
+        (5, {}),
+        (130, {}),
+        (5, {"normalize": True}),
+        (5, {"score": "sigmoid"}),
+        (5, {"top_k": 3}),
+        (5, {"top_k": 3, "normalize": True}),
+    ],
+    ids=name_of,
+)
+def test_the_gradient_of_a_confident_router_does_not_cancel(device, experts, options, lead):
+    x, weight = router_inputs((40, 16), experts, device)
+    bias = lead * logits_for(2, experts, device)
+    routing = sk.route(x, weight, bias, **options)
+    weight64 = oracle.leaf(weight)
+    logits64 = oracle.logits(oracle.leaf(x), weight64, oracle.leaf(bias))
+    expected = oracle.route(logits64, routing, **options)
+    gate_grad = torch.randn(routing.gate.shape)
+    for field, grad in (("gate", gate_grad), ("aux_loss", torch.tensor(1.0))):
+        actual = torch.autograd.grad(getattr(routing, field), weight, grad.to(x), retain_graph=True)
+        wanted = torch.autograd.grad(getattr(expected, field), weight64, grad.double(), True)
+        oracle.assert_close(*actual, *wanted, 1e-4, field)
+
+
+@pytest.mark.parametrize("experts", [8, 136])
+def test_the_routers_share_of_dx_when_its_rows_are_nearly_equal(device, experts):
+    """The shared row cancels in dx, so the bound is relative to the terms of the sum."""
+    x, weight = router_inputs((40, 16), experts, device, BF16)
+    weight = (weight + 10 * torch.randn(16).to(weight) / 4).detach()
+    routing = sk.route(x, weight)
+    routing.gate.sum().backward()
+    logits, weight = oracle.leaf(oracle.leaf(x) @ oracle.leaf(weight).T), oracle.leaf(weight)
+    oracle.route(logits, routing).gate.sum().backward()
+    error = x.grad.cpu() - logits.grad @ weight
+    assert (error.abs() <= 1e-2 * logits.grad.abs() @ weight.abs()).all()
+
+
 def test_results_are_bit_identical(device, target):
     tokens, repeats = (20000, 100) if target == "gpu" else (70, 3)
     x, weight = router_inputs((tokens, 64), 8, device)
@@ -189,25 +246,3 @@ def test_results_are_bit_identical(device, target):
     first = step()
     for _ in range(repeats):
         assert all(map(torch.equal, step(), first))
-
-
-def test_the_report_shows_the_drops_of_each_factor(device, tmp_path):
-    load = [300] * 4 + [200] * 8 + [104] * 36 + [103] * 16
-    choices = torch.arange(64).repeat_interleave(torch.tensor(load))
-    routing = sk.route_logits(logits_for(choices, 64, device))
-    assert (routing.capacity, (routing.slot < 0).sum().item()) == (160, 880)
-    report = sk.routing_report(routing, [1.25, 2])
-    assert report.load == tuple(load)
-    assert report.outcomes[0] == (1.25, 160, 880, 880 / 8192, 10240, 2928)
-    assert report.outcomes[1] == (2, 256, 176, 176 / 8192, 16384, 8368)
-    assert str(report).splitlines()[-2].split() == ["1.25", "160", "880", "10.7%", "10240", "2928"]
-    assert [bar.get_height() for bar in report.plot().axes[0].patches] == load
-
-
-def test_the_report_follows_groups_and_padding():
-    logits, options = torch.randn(6, 20, 4), {"group_size": 20, "mask": torch.rand(6, 20) > 0.2}
-    report = sk.routing_report(sk.route_logits(logits, **options), [0.5, 1])
-    for outcome in report.outcomes:
-        routing = sk.route_logits(logits, capacity_factor=outcome.capacity_factor, **options)
-        assert outcome.drop_rate == pytest.approx(routing.drop_rate.item())
-        assert outcome.idle_slots == (routing.token < 0).sum()

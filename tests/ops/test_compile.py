@@ -5,9 +5,10 @@ import torch
 
 import switch_kernels as sk
 from tests.support import oracle
+from tests.support.ffn import ffn_inputs, packed, random_choices
 from tests.support.layers import grads_of, make_layer
 from tests.support.op_samples import op_samples
-from tests.support.steps import BF16, router_inputs
+from tests.support.steps import BF16, FP32, name_of, router_inputs
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +21,21 @@ def assert_all_close(actual, expected, tolerance=1e-4):
         oracle.assert_close(*pair, tolerance)
 
 
-@pytest.mark.parametrize("options", [{"capacity_factor": 1.4}, {"capacity_factor": None}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"capacity_factor": 1.4},
+        {"capacity_factor": None},
+        {
+            "top_k": 2,
+            "score": "sigmoid",
+            "normalize": True,
+            "balance_bias": True,
+            "expert_bias": True,
+        },
+    ],
+    ids=name_of,
+)
 @torch._dynamo.config.patch(error_on_recompile=True)
 def test_the_layer_is_one_graph_for_any_token_count_and_routing(device, options):
     layer = make_layer(device, **options)
@@ -48,6 +63,47 @@ def test_the_functions_with_every_option(device):
         mask = (torch.rand(batch, 10) > 0.2).to(device)
         losses = [run(*inputs, mask, factor) for run in (compiled, step)]
         assert_all_close(*((loss, *torch.autograd.grad(loss, inputs)) for loss in losses))
+
+
+@pytest.mark.parametrize("top_k", [1, 3])
+@torch._dynamo.config.patch(error_on_recompile=True)
+def test_a_callers_choices_and_the_fused_experts_for_any_token_count(device, top_k):
+    def step(expert, gate, inputs):
+        routing = packed(expert, gate, 4, capacity_factor=0.9)
+        return sk.expert_ffn(routing=routing, activation="swiglu", **inputs).square().sum()
+
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    for tokens in (40, 7, 90):
+        inputs = ffn_inputs((tokens, 16), 24, 4, device, FP32, "swiglu", bias=True)
+        choices = random_choices((tokens,), 4, top_k, device)
+        for tensor in (inputs["x"], *choices):
+            torch._dynamo.mark_dynamic(tensor, 0)
+        losses = [run(*choices, inputs) for run in (compiled, step)]
+        trained = [choices[1], *inputs.values()]
+        assert_all_close(*((loss, *torch.autograd.grad(loss, trained)) for loss in losses))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: setattr(layer, "capacity_factor", 0.5),
+        lambda layer: setattr(layer, "aux_loss_weight", 0.5),
+        lambda layer: setattr(layer.experts, "dropout", 0.5),
+        lambda layer: layer.rebalance(torch.arange(4).to(layer.router.weight.device), rate=0.5),
+    ],
+    ids=["capacity_factor", "aux_loss_weight", "dropout", "choice_bias"],
+)
+def test_a_compiled_layer_follows_a_change(device, change):
+    layer = make_layer(device, dropout=0.1, balance_bias=True)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    x, results = torch.randn(40, 16).to(device).requires_grad_(), []
+    for run in (compiled, compiled, layer):
+        if len(results) == 1:
+            change(layer)
+        torch.manual_seed(1)
+        results.append(grads_of(layer, x, run))
+    assert not torch.equal(results[0][2], results[1][2])
+    assert_all_close(*results[1:])
 
 
 @pytest.mark.kernels

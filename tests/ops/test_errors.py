@@ -44,6 +44,21 @@ BAD_ROUTER_ARGUMENTS = [
     ({"group_size": 0}, "group_size must be at least 1, got 0"),
     ({"priority": "probs"}, "priority must be one of 'position', 'gate', got 'probs'"),
     ({"layout": "dense"}, "layout must be one of 'padded', 'packed', got 'dense'"),
+    ({"top_k": 0}, "top_k .* got 0"),
+    ({"top_k": 5}, "top_k .* got 5"),
+    ({"top_k": 33, "weight": torch.zeros(64, 8)}, "top_k .*32.* got 33"),
+    ({"top_k": 2.0}, "top_k must be an integer, got 2.0"),
+    ({"top_k": True}, "top_k must be an integer, got True"),
+    ({"top_k": 2, "x": HUGE[: 2**30], "layout": "packed"}, "2147483648"),
+    ({"score": "tanh"}, "score must be one of 'softmax', 'sigmoid', got 'tanh'"),
+    ({"normalize": "no"}, "normalize .*'no'"),
+    ({"choice_bias": [0.0] * 4}, "choice_bias must be a tensor, got list"),
+    ({"choice_bias": torch.zeros(3)}, r"choice_bias must have shape \[4\], got \[3\]"),
+    ({"choice_bias": torch.zeros(4).int()}, "choice_bias.*int32"),
+    ({"choice_bias": torch.zeros(4, device="meta")}, "choice_bias is on meta"),
+    ({"jitter": 1}, "jitter .* got 1"),
+    ({"jitter": -0.1}, "jitter .* got -0.1"),
+    ({"topk": 2}, "topk"),
 ]
 
 
@@ -58,6 +73,69 @@ def test_router_arguments(arguments, message):
     arguments = {"x": X, "weight": WEIGHT, **arguments}
     for route in (sk.route, sk.route_and_dispatch, sk.reference.route_and_dispatch):
         assert_refused(lambda route=route: route(**arguments), message)
+
+
+CHOICES = {"expert": torch.zeros(2, 3, 2).long(), "gate": torch.ones(2, 3, 2), "num_experts": 4}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"expert": [[0, 1]]}, "expert must be a tensor, got list"),
+        ({"expert": CHOICES["gate"]}, "expert.*float32"),
+        ({"expert": torch.tensor(0), "gate": torch.tensor(1.0)}, "expert"),
+        ({"expert": torch.zeros(2, 0).long(), "gate": torch.zeros(2, 0)}, "expert|top_k"),
+        ({"expert": torch.zeros(2, 33).long(), "gate": torch.zeros(2, 33)}, "33"),
+        ({"gate": CHOICES["expert"]}, "gate.*int64"),
+        ({"gate": torch.ones(6, 2)}, r"gate .*\[6, 2\]"),
+        ({"gate": torch.ones(2, 3, 2, device="meta")}, "meta"),
+        ({"num_experts": 0}, "num_experts .* got 0"),
+        ({"num_experts": 4097}, "num_experts .* got 4097"),
+        ({"mask": torch.ones(2, 3, 2, dtype=torch.bool)}, r"mask must have shape \[2, 3\]"),
+        ({"group_size": 4}, "group_size must divide the 6 tokens, got 4"),
+        ({"capacity_factor": None}, "capacity_factor=None needs layout='packed'"),
+        ({"normalize": True}, "normalize"),
+    ],
+)
+def test_route_choices_arguments(arguments, message):
+    for api in (sk, sk.reference):
+        assert_refused(lambda api=api: api.route_choices(**CHOICES | arguments), message)
+
+
+PACKED = sk.route(X, WEIGHT, layout="packed")
+FFN = {"x": X, "routing": PACKED, "w_in": torch.zeros(4, 6, 8), "w_out": torch.zeros(4, 5, 6)}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"x": X[:1]}, r"x .*\[1, 3, 8\]"),
+        ({"x": X.half()}, "float16"),
+        ({"routing": None}, "routing must be a Routing, got NoneType"),
+        ({"routing": ROUTING}, "packed"),
+        ({"routing": dataclasses.replace(PACKED, offsets=PACKED.offsets.long())}, "offsets"),
+        ({"routing": dataclasses.replace(PACKED, token=PACKED.token[:2])}, "routing.token"),
+        ({"w_in": None}, "w_in must be a tensor"),
+        ({"w_in": torch.zeros(3, 6, 8)}, r"w_in .*\[3, 6, 8\]"),
+        ({"w_in": torch.zeros(4, 8, 6)}, r"w_in .*\[4, 8, 6\]"),
+        ({"w_in": torch.zeros(6, 8)}, r"w_in .*\[6, 8\]"),
+        ({"w_in": torch.zeros(4, 6, 8, device="meta")}, "w_in is on meta"),
+        ({"w_out": torch.zeros(4, 6, 5)}, "w_out"),
+        ({"w_out": torch.zeros(3, 5, 6)}, r"w_out .*\[3, 5, 6\]"),
+        ({"w_out": torch.zeros(4, 5, 6).half()}, "w_out.*float16"),
+        ({"activation": "swiglu"}, "w_in|w_out"),
+        ({"activation": "swiglu", "w_in": torch.zeros(4, 13, 8)}, "w_in"),
+        ({"activation": "tanh"}, "activation .* got 'tanh'"),
+        ({"b_in": torch.zeros(6)}, r"b_in must have shape \[4, 6\], got \[6\]"),
+        ({"b_out": torch.zeros(4, 8)}, r"b_out must have shape \[4, 5\], got \[4, 8\]"),
+        ({"residual": X}, r"residual must have shape \[2, 3, 5\], got \[2, 3, 8\]"),
+        ({"dropout": 1}, "dropout .* got 1"),
+        ({"dropout": -0.5}, "dropout .* got -0.5"),
+    ],
+)
+def test_expert_ffn_arguments(arguments, message):
+    for api in (sk, sk.reference):
+        assert_refused(lambda api=api: api.expert_ffn(**FFN | arguments), message)
 
 
 def changed(**fields):
@@ -84,6 +162,11 @@ def changed(**fields):
         (lambda: sk.grouped_linear(X[0], BUFFER, ROUTING.offsets[:3]), r"weight must be \[3,"),
         (lambda: sk.grouped_linear(X[0], BUFFER, [1, 2, 3, 3]), "offsets must be a tensor"),
         (lambda: sk.grouped_linear(X[0].half(), BUFFER, ROUTING.offsets), "the two must match"),
+        (lambda: sk.grouped_linear(X[0], BUFFER, ROUTING.offsets, X[0]), r"bias .*\[4, 2\]"),
+        (lambda: sk.SwitchLayer(8, 4, 2)(X, residual=X[0]), r"residual must have shape \[2, 3, 8"),
+        (lambda: sk.SwitchLayer(8, 4, 2)(X, mask=X[..., 0]), "mask has dtype torch.float32"),
+        (lambda: sk.SwitchLayer(8, 4, 2)(X.half()), "float16"),
+        (lambda: sk.SwitchLayer(8, 4, 2, device="meta")(X), "meta"),
         (lambda: sk.routing_report(X), "routing must be a Routing"),
         (lambda: sk.SwitchLayer(4, 4, 2)(X), r"x must be \[..., 4\], got \[2, 3, 8\]"),
     ],
@@ -108,6 +191,11 @@ def test_other_arguments(call, message):
         {"jitter": 1},
         {"dropout": 1.5},
         {"activation": "tanh"},
+        {"top_k": 3},
+        {"top_k": 0},
+        {"score": "tanh"},
+        {"normalize": "no"},
+        {"expert_bias": True, "experts": torch.nn.Identity()},
         {"experts": len},
         {"dtype": torch.int8},
         {"dropout": 0.1, "experts": torch.nn.Identity()},

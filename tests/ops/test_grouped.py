@@ -27,6 +27,28 @@ def test_against_a_matmul_per_expert(device, sizes, unused, inputs, outputs, dty
     check_grouped(sizes, unused, inputs, outputs, dtype, device)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+@pytest.mark.parametrize(("sizes", "unused"), [([0, 0], 3), ([0, 17, 0, 1, 16, 0], 20), ([300], 1)])
+def test_a_bias(device, sizes, unused, dtype):
+    check_grouped(sizes, unused, 24, 40, dtype, device, bias=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+def test_unused_rows_add_nothing_to_a_bias_between_two_calls(device, dtype):
+    sizes, offsets = [5, 0, 9], torch.tensor([5, 5, 14], dtype=torch.int32, device=device)
+    shapes = [(30, 16), (3, 24, 16), (3, 24), (3, 16, 24)]
+    inputs = [(torch.randn(shape) / 3).to(device, dtype).requires_grad_() for shape in shapes]
+    expert = torch.tensor([0] * 5 + [2] * 25)  # the unused rows pick up the last expert's bias
+
+    def gradients(linear, ends, rows, first, bias, second):
+        y = linear((linear(rows, first, ends) + bias.double()[expert]).to(rows), second, ends)
+        return torch.autograd.grad((y + 1).square().sum(), (rows, first, bias, second))
+
+    expected = gradients(oracle.grouped_linear, sizes, *map(oracle.leaf, inputs))
+    for pair in zip(gradients(sk.grouped_linear, offsets, *inputs), expected, strict=True):
+        oracle.assert_close(*pair, oracle.tolerance(dtype))
+
+
 def test_a_gradient_with_stride_zero(device):
     check_grouped([3, 5], 0, 8, 8, BF16, device, torch.ones(()).to(device, BF16).expand(8, 8))
 
@@ -74,3 +96,16 @@ def test_offsets_out_of_range_stay_inside_the_tensors(device):
     out = sk.grouped_linear(rows, weight, torch.tensor([-5, 3, 99], device=device).int())
     out.sum().backward()
     oracle.assert_close(out, torch.cat([rows[:3] @ weight[1].T, rows[3:] @ weight[2].T]), 1e-4)
+
+
+@pytest.mark.parametrize("ends", [[-5, 3, 99], [6, 2, 7], [9, 4, 1], [3, 2**31 - 1, -(2**31)]])
+def test_offsets_that_decrease_or_pass_the_last_row_act_in_bf16_as_in_fp32(device, ends):
+    offsets = torch.tensor(ends, dtype=torch.int32, device=device)
+    inputs, results = [torch.randn(shape).to(device, BF16) for shape in ((8, 16), (3, 16, 16))], []
+    for dtype in (BF16, FP32):
+        rows, weight = (tensor.detach().to(dtype).requires_grad_() for tensor in inputs)
+        out = sk.grouped_linear(rows, weight, offsets)
+        results.append([out, *torch.autograd.grad(out.sum(), (rows, weight))])
+    for narrow, wide in zip(*results, strict=True):
+        assert wide.isfinite().all()
+        oracle.assert_close(narrow, wide, 1e-2)

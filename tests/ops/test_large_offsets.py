@@ -1,13 +1,14 @@
-"""Element offsets past 2^31. Most of the memory here is never touched, so it costs little."""
+"""Element offsets past 2^31. Most of the memory is never touched, so a CPU hardly pays."""
 
 import pytest
 import torch
 
 import switch_kernels as sk
 from tests.support import oracle
+from tests.support.ffn import check_ffn, ffn_inputs, random_choices
 from tests.support.steps import BF16, check_step, logits_for, router_inputs
 
-pytestmark = pytest.mark.kernels
+pytestmark = [pytest.mark.kernels, pytest.mark.xdist_group("large")]
 
 
 def spread(tensor):
@@ -35,6 +36,14 @@ def test_experts_far_apart(device):
     offsets = torch.tensor([5, 10, 15, 20], dtype=torch.int32, device=device)
     expected = torch.bmm(rows.view(4, 5, 12).double(), weight.double().mT).view(20, 12)
     oracle.assert_close(sk.grouped_linear(spread(rows), spread(weight), offsets), expected, 1e-2)
+
+
+@pytest.mark.parametrize("top_k", [1, 2])
+def test_the_fused_experts_on_rows_and_experts_far_apart(device, top_k):
+    inputs = ffn_inputs((40, 16), 24, 4, device, BF16, "swiglu", bias=True)
+    inputs["residual"] = torch.randn_like(inputs["x"])
+    inputs = {name: spread(tensor.detach()).requires_grad_() for name, tensor in inputs.items()}
+    check_ffn(inputs, *random_choices((40,), 4, top_k, device), "swiglu", lay_out=spread)
 
 
 @pytest.mark.slow

@@ -13,9 +13,9 @@ from tests.support.processes import ROOT, run
     "arch", [90, *(pytest.param(a, marks=pytest.mark.slow) for a in (80, 89, 100))]
 )
 def test_every_triton_variant_compiles_within_shared_memory(arch):
-    sources = (ROOT / "switch_kernels" / "kernels").glob("*.py")
+    sources = (ROOT / "switch_kernels" / "ops").rglob("*.py")
     kernels = {
-        name for path in sources for name in re.findall(r"@kernel\ndef (\w+)", path.read_text())
+        name for path in sources for name in re.findall(r"@triton.jit\ndef (\w+_kernel)", path.read_text())
     }
     assert set(run(sys.executable, "-m", "tests.support.compile_all", str(arch)).split()) >= kernels
 

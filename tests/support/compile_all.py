@@ -1,71 +1,79 @@
-"""Compiles every Triton variant for one GPU: `python -m tests.support.compile_all ARCH`.
+"""Compiles every Triton kernel for one GPU: `python -m tests.support.compile_all ARCH`.
 
-The interpreter accepts code that the compiler rejects, and the two cannot share a process.
+The interpreter accepts code that the compiler rejects, and the two cannot share a process. The
+audit compiles every rule of the table for sm_90; this takes the options that it leaves out.
 """
 
 import sys
 
 import torch
 
+import switch_kernels as sk
 from bench.audit import cubin
 from bench.audit.offline import offline_gpu
-from bench.tuning.rules import typical_call, typical_sizes
-from switch_kernels.functional import dispatch_with_jitter
-from switch_kernels.kernels import tuning
+from bench.tuning.rules import step, typical
+from switch_kernels.runtime import tuning
 from tests.support.steps import BF16, FP16, FP32
 
 
-def every_rule():
-    for rule in tuning.table:
-        assert tuning.find_rule(rule.kernel, rule.split, *typical_sizes(rule)) == rule
-        for jitter in (0.0, 0.01):
-            typical_call(rule, torch.empty, torch.device("cpu"), jitter=jitter)()
+def empty(*shape, dtype=FP32):
+    return torch.empty(shape, dtype=dtype, requires_grad=True)
 
 
-def every_option():
+def backward(*outputs):
+    torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
+
+
+def every_rule(arch):
+    for workload in dict.fromkeys(map(typical, tuning.table(divmod(arch, 10)).configs)):
+        step(workload, torch.empty, torch.device("cpu"))()
+
+
+def routing_options():
     """The optional tensors, odd sizes, mixed dtypes and the most experts."""
+    top_k = {"top_k": 3, "normalize": True, "jitter": 0.01}
     for tokens, width, experts, dtypes, options in (
-        (5, 7, 1, (FP16, BF16), {"layout": "packed"}),
-        (300, 40, 24, (BF16, FP32), {"group_size": 100, "priority": "gate"}),
-        (16384, 256, 128, (BF16, FP32), {}),
+        (5, 7, 1, (FP16, BF16), {"layout": "packed", "normalize": True}),
+        (300, 40, 24, (BF16, FP32), {"group_size": 100, "priority": "gate", **top_k}),
+        (16384, 256, 128, (BF16, BF16), {"score": "sigmoid", **top_k}),
         (300, 40, 4096, (FP16, FP16), {"group_size": 100, "layout": "packed"}),
     ):
-        x = torch.empty(tokens, width, dtype=dtypes[0], requires_grad=True)
-        weight = torch.empty(width, experts, dtype=dtypes[1], requires_grad=True)
-        bias, mask = torch.empty(experts, requires_grad=True), torch.empty(tokens, dtype=torch.bool)
-        for jitter in (0.0, 0.01):
-            buffer, r = dispatch_with_jitter(x, weight.T, bias, jitter, 1.25, mask=mask, **options)
-            outputs = (buffer, r.gate, r.logits, r.prob_sum, r.aux_loss, r.z_loss)
-            torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
-    weight, offsets = torch.empty(4096, 7, 9), torch.empty(4096, dtype=torch.int32)
-    torch.ops.switch_kernels.grouped_matmul(torch.empty(5, 9, dtype=BF16), weight, offsets)
+        x, weight = empty(tokens, width, dtype=dtypes[0]), empty(width, experts, dtype=dtypes[1])
+        options |= {"mask": torch.empty(tokens, dtype=torch.bool), "choice_bias": empty(experts)}
+        buffer, r = sk.route_and_dispatch(x, weight.T, empty(experts), **options)
+        backward(buffer, r.gate, r.logits, r.prob_sum, r.aux_loss, r.z_loss)
 
 
-def assert_launched_as_triton_would(launches):
-    """The package's direct launch must hand the launcher what `kernel[grid](...)` does."""
-    from switch_kernels.kernels.launch import Launcher
-    from switch_kernels.kernels.outer import outer_kernel
-
-    left = torch.empty(64, 16)
-    tensors, sizes = (left, left.clone(), None, None, None, torch.empty(1, 16, 16)), (64, 1, 0.0)
-    constants = {"HEIGHT": 16, "WIDTH": 16, "STRIDES": (16, 16), "ROWS": 16, "COLUMNS": 16}
-    constants |= {"DEPTH": 16, "num_stages": 2}
-    Launcher(left.device).triton(outer_kernel, 3, tensors, sizes, **constants)
-    outer_kernel[(3,)](*tensors, *sizes, enable_fp_fusion=True, **constants)
-    assert launches[-1] == launches[-2]
+def expert_options():
+    """Given choices, biases, a residual, dropout, transposed weights and each activation."""
+    for tokens, top_k, experts, width, activation in (
+        (5, 2, 4096, 7, "gelu"),
+        (2000, 1, 4, 192, "gelu_tanh"),
+        (2000, 3, 4, 256, "swiglu"),
+    ):
+        expert = torch.zeros(tokens, top_k, dtype=torch.int64)
+        routing = sk.route_choices(expert, empty(tokens, top_k), experts, layout="packed")
+        wide = 2 * width if activation == "swiglu" else width
+        w_in, w_out = (empty(experts, width, n, dtype=BF16).mT for n in (wide, width))
+        x, biases = empty(tokens, width, dtype=BF16), (empty(experts, wide), empty(experts, width))
+        options = {"b_in": biases[0], "b_out": biases[1], "residual": x, "dropout": 0.1}
+        backward(sk.expert_ffn(x, routing, w_in, w_out, activation=activation, **options))
 
 
 def main(arch):
     launches = []
     with offline_gpu(arch, launches.append):
-        every_rule()  # a launch raises if the kernel exceeds the GPU's shared memory
-        tuned = {launch.cubin: launch for launch in launches}
-        every_option()
-        assert_launched_as_triton_would(launches)
+        routing_options()  # a launch raises if the kernel exceeds the GPU's shared memory
+        expert_options()
+        if arch != 90:
+            every_rule(arch)
     print(*sorted({launch.name for launch in launches}))
     if arch == 90:
-        spills = [facts for facts in map(cubin.read, tuned) if facts.spill_bytes]
-        assert not spills, spills
+        for binary, name in {
+            launch.cubin: launch.name for launch in launches if launch.cubin
+        }.items():
+            races = [fault for fault in cubin.faults(binary) if fault.startswith("race")]
+            assert not races, (name, races)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import torch
 
 import switch_kernels as sk
-from switch_kernels.functional import dispatch_with_jitter
 from tests.support import oracle
 
 BF16, FP16, FP32 = DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -35,18 +34,30 @@ def read_noise(shape, device, jitter, seed):
     """The factors that jitter draws under this seed: the logits of ones under an identity."""
     torch.manual_seed(seed)
     ones, identity = torch.ones(shape, device=device), torch.eye(shape[-1], device=device)
-    return (
-        dispatch_with_jitter(ones, identity, None, jitter, capacity=1)[1].logits.view(shape).cpu()
-    )
+    return sk.route(ones, identity, jitter=jitter, capacity=1).logits.view(shape).cpu()
+
+
+def next_noise(x, jitter):
+    """The factors that the next call with this jitter will draw for x."""
+    if not jitter:
+        return 1
+    seed = int(torch.randint(2**31, ()))
+    noise = read_noise(x.shape, x.device, jitter, seed)
+    torch.manual_seed(seed)
+    return noise
 
 
 def assert_routing(routing, expected):
-    assert routing.capacity == expected.capacity
+    assert (routing.capacity, routing.top_k) == (expected.capacity, expected.top_k)
+    assert routing.expert.shape == routing.slot.shape == expected.gate.shape
     assert routing.token.shape == expected.buffer_shape
     for name in INDICES:
         assert getattr(routing, name).dtype == torch.int32
         assert getattr(routing, name).flatten().tolist() == getattr(expected, name), name
     for name in VALUES:
+        if getattr(expected, name) is None:
+            assert getattr(routing, name) is None, name
+            continue
         assert getattr(routing, name).dtype == FP32
         oracle.assert_close(getattr(routing, name), getattr(expected, name), 1e-4, name, floor=0.1)
 
@@ -56,17 +67,14 @@ def check_step(
 ):
     """Without a weight, x holds the logits. `lay_out` gives a new tensor its strides."""
     lay_out = lay_out or (lambda tensor: tensor)
-    noise = 1
-    if jitter:
-        seed, options = int(torch.randint(2**31, ())), {"capacity_factor": 1.25, **options}
-        noise = read_noise(x.shape, x.device, jitter, seed)
-        torch.manual_seed(seed)
-        buffer, routing = dispatch_with_jitter(x, weight, bias, jitter, **options)
-    elif weight is not None and fused:
-        buffer, routing = sk.route_and_dispatch(x, weight, bias, **options)
+    noise = next_noise(x, jitter)
+    if weight is None:
+        routing = sk.route_logits(x, **options)
+        buffer = sk.dispatch(x, routing)
+    elif fused:
+        buffer, routing = sk.route_and_dispatch(x, weight, bias, jitter=jitter, **options)
     else:
-        route = sk.route_logits if weight is None else sk.route
-        routing = route(*((x,) if weight is None else (x, weight, bias)), **options)
+        routing = sk.route(x, weight, bias, jitter=jitter, **options)
         buffer = sk.dispatch(x, routing)
     used = (routing.token >= 0).unsqueeze(-1)
     width = x.shape[-1] if residual is None else residual.shape[-1]
@@ -98,7 +106,7 @@ def check_step(
     grads = [torch.randn(output.shape).to(output) for output in outputs]
     grads[0] = grads[0].where(used, torch.nan)
     grads[3] /= routing.logits.shape[1] ** 0.5
-    grads[5:] = [grad * routing.gate.numel() / 8 for grad in grads[5:]]
+    grads[5:] = [grad * len(routing.gate) / 8 for grad in grads[5:]]
     inputs = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
     pairs = [(out, lay_out(grad)) for out, grad in zip(outputs, grads, strict=True)]
     pairs = [pair for pair in pairs if pair[0].requires_grad]

@@ -1,16 +1,25 @@
 """Runs the shipped Triton and CUDA C++ source on CPU tensors."""
 
 import contextlib
-import functools
 from types import SimpleNamespace
 
-from bench.audit.stand_in import EXTENSION_FUNCTIONS, GPUS, stand_in_gpu
+import torch
+
+_TYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "u1": "bool", "u8": "uint8"}
 
 
-def _specialization(args):
-    """What Triton would have built into a compiled kernel, and the interpreter ignores."""
-    tensors = [(at, arg) for at, arg in enumerate(args) if hasattr(arg, "data_ptr")]
-    return [(at, tensor.dtype, tensor.data_ptr() % 16 == 0) for at, tensor in tensors]
+def _check_specialization(variant, args):
+    """The arguments are what Triton would have compiled for, which the interpreter ignores."""
+    for (name, kind), arg in zip(variant.types.items(), args, strict=True):
+        assert (arg is None) == (kind == "constexpr" and variant.constants[name] is None), name
+        if kind.startswith("*"):
+            assert arg.dtype is getattr(torch, _TYPES.get(kind[1:], f"int{kind[2:]}")), name
+        elif kind.startswith("tensordesc"):
+            assert kind.endswith(f"{list(arg.block_shape)}>"), name
+        elif kind == "i32":
+            assert -(2**31) <= arg < 2**31, name
+        value = arg.data_ptr() if isinstance(arg, torch.Tensor) else arg
+        assert name not in variant.divisors or value % variant.divisors[name] == 0, name
 
 
 @contextlib.contextmanager
@@ -19,29 +28,29 @@ def emulated_gpu(arch=90, multiprocessors=4):
 
     With few multiprocessors the kernels take fewer programs and more steps, which is quicker here.
     """
+    from bench.audit.stand_in import EXTENSION_FUNCTIONS, GPUS, stand_in_gpu
     from tests.support.emulator import host_extension, interpreter
 
     launches = []
 
-    def logged(name, function):
+    def with_addresses(name, function):
         def call(*args):
             launches.append(name)
-            function(*args)
+            function(*[a.data_ptr() if isinstance(a, torch.Tensor) else a for a in args])
 
         return call
 
-    def compile_kernel(kernel, args, constants, device):
-        compiled_for = _specialization(args)
+    def load_kernel(kernel, variant, device):
+        def launch(programs, stream, *args):
+            launches.append(kernel.fn.__name__)
+            _check_specialization(variant, args)
+            interpreter.run(kernel, programs, args)
 
-        def run(programs, sizes, tensors, stream):
-            assert _specialization(tensors) == compiled_for, "compiled for other tensors"
-            interpreter.run(kernel, programs, (*tensors, *sizes), constants)
-
-        return lambda *launch: functools.partial(logged(kernel.fn.__name__, run), *launch)
+        return launch
 
     extension = SimpleNamespace(**vars(host_extension.load()))
     for name in EXTENSION_FUNCTIONS:
-        setattr(extension, name, logged(name, getattr(extension, name)))
+        setattr(extension, name, with_addresses(name, getattr(extension, name)))
     limits = GPUS[arch]._replace(multiprocessors=multiprocessors)
-    with stand_in_gpu(limits, extension, compile_kernel):
+    with stand_in_gpu(limits, extension, load_kernel, address=lambda tensor: tensor):
         yield launches

@@ -8,6 +8,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 
 def _widen(handle):
@@ -118,6 +119,15 @@ def mend():
             patch_language(self.fn)
         return self.rewrite()(*args, **kwargs)
 
+    generic_scan = interpreter.ScanOps.generic_scan
+
+    def scan(self, operands):  # the interpreter's own calls the function for each element
+        if self.combine_fn.fn.__name__ != "larger":
+            return generic_scan(self, operands)
+        running = np.maximum.accumulate(operands[0].handle.data, self.axis)
+        return [self.to_tensor(running, operands[0].dtype)]
+
+    interpreter.ScanOps.generic_scan = scan
     builder = interpreter.interpreter_builder  # a GPU lets integers wrap, and the check is slow
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     tl.constexpr.__rmod__ = lambda self, other: tl.constexpr(other % self.value)
@@ -131,15 +141,16 @@ def mend():
     interpreter._patch_lang = patch_for_launch
 
 
-def run(kernel, programs, args, constants):
+def run(kernel, programs, args):
     assert isinstance(kernel, InterpretedFunction), "set TRITON_INTERPRET=1 before importing Triton"
     assert 0 < programs < 2**31
     mend()
-    accesses = Accesses(arg for arg in args if isinstance(arg, torch.Tensor))
+    tensors = (arg.base if isinstance(arg, TensorDescriptor) else arg for arg in args)
+    accesses = Accesses(tensor for tensor in tensors if isinstance(tensor, torch.Tensor))
     Accesses.current = Accesses.last = accesses
     try:
         with np.errstate(all="ignore"):
-            kernel[(programs,)](*args, **constants)
+            kernel[(programs,)](*args)
     finally:
         Accesses.current = None
     accesses.check_races()

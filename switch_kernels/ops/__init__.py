@@ -1,0 +1,1 @@
+"""The ops. Each folder holds one family: its registration, plans, kernels and reference."""

@@ -1,0 +1,1 @@
+"""The experts' matmuls, alone and fused with what surrounds them."""

@@ -1,0 +1,178 @@
+"""Plans one grouped matmul: its tile shape, its descriptors and its grid."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from switch_kernels.ops.experts.linear import linear_kernel
+from switch_kernels.ops.experts.weight_grad import bias_grad_kernel, weight_grad_kernel
+from switch_kernels.runtime.buffers import Blank, Buffer, block_for, cdiv
+from switch_kernels.runtime.plan import Named, Plan
+from switch_kernels.runtime.tuning import Config, operands
+
+# A cast of all weights moves 6 bytes for each, which takes as long as a matmul over 600 rows. With
+# fewer rows per expert than this, each tile rounds its weights itself, and skips idle experts.
+_ROWS_WORTH_A_CAST = 512
+# A persistent program holds every expert's offsets in registers.
+_MAX_PERSISTENT_EXPERTS = 256
+
+
+class Rows(NamedTuple):
+    """An operand with a row for each slot: a buffer, or the tokens' rows and the map into them."""
+
+    matrix: Buffer
+    token: Buffer | None = None
+
+    @property
+    def length(self) -> int:
+        return self.matrix.shape[0] if self.token is None else self.token.size
+
+
+class Matmul:
+    """`x @ weight[i].T` over the rows of each expert i, ready for a kernel with some epilogue."""
+
+    def __init__(
+        self, plan: Plan, rule: str, x: Rows, weight: Buffer, offsets: Buffer, halves: int = 1
+    ) -> None:
+        experts, outputs, inputs = weight.shape
+        dtype, outputs = x.matrix.dtype, outputs // halves
+        if weight.dtype is not dtype and x.length >= _ROWS_WORTH_A_CAST * experts:
+            weight = _cast(plan, weight, dtype)
+        kind = operands(dtype, weight.dtype, narrowed=True)
+        config = plan.config(rule, kind, inputs, x.length // experts)
+        self.plan, self.config = plan, _fitted(plan, config, outputs, inputs, experts)
+        rows, columns, depth = self.config[:3]
+        self.across = cdiv(outputs, columns)
+        self.tiles = (x.length // rows + min(experts, x.length)) * self.across
+        self.named = _tile_arguments(self.config, offsets, x.length) | {
+            "x": x.matrix if x.token else _row_blocks(plan, self.config, x.matrix, rows, depth),
+            "token": x.token,
+            "tokens": x.matrix.shape[0],
+            "x_stride": x.matrix.strides[0],
+            "weight": self._weight_blocks(weight, outputs),
+            "INPUTS": inputs,
+            "OUTPUTS": outputs,
+            "WEIGHT_STRIDES": weight.strides,
+        }
+
+    def in_pieces(self, matrix: Buffer | None) -> Buffer | None:
+        """A matrix that the epilogue reads or writes by the tile's rows."""
+        outputs, (rows, columns, *_) = self.named["OUTPUTS"], self.config
+        if matrix is None or (matrix.shape[1] > outputs and outputs % columns):
+            return matrix  # a descriptor would not stop at the end of the first half
+        if self.config.descriptors < 2:
+            return matrix
+        return _row_blocks(self.plan, self.config, matrix, rows, self.config.piece)
+
+    def launch(self, kernel: Any, **named: Any) -> None:
+        """Adds the launch to the plan."""
+        programs = _programs(self.plan, self.config, self.tiles)
+        self.plan.triton(kernel, programs, self.config, self.named, **named)
+
+    def _weight_blocks(self, weight: Buffer, outputs: int) -> Buffer:
+        _, columns, depth = self.config[:3]
+        if self.config.descriptors and weight.suits_descriptor:
+            return self.plan.descriptor(weight, (1, columns, depth))
+        if self.config.descriptors and weight.transposed.suits_descriptor and outputs % 8 == 0:
+            return self.plan.descriptor(weight.transposed, (1, depth, columns))
+        return weight
+
+
+def linear(
+    plan: Plan,
+    x: Buffer,
+    weight: Buffer,
+    offsets: Buffer,
+    out: Blank,
+    fill: bool = True,
+    **epilogue: Any,
+) -> Buffer:
+    """Plans `linear_kernel`. Without `fill`, unused rows are left unwritten."""
+    matmul, result = Matmul(plan, "linear", Rows(x), weight, offsets), plan.new(*out)
+    target = plan.rows(result)
+    if (residual := epilogue.get("residual")) is not None:
+        epilogue["residual"] = rows = plan.rows(residual)
+        epilogue["residual_stride"] = rows.strides[0]
+    blocks = target if "token" in epilogue else matmul.in_pieces(target)
+    matmul.launch(linear_kernel, out=blocks, filled=target if fill else None, **epilogue)
+    return result
+
+
+def weight_grad(plan: Plan, left: Rows, right: Rows, offsets: Buffer, blank: Blank) -> Buffer:
+    """`left.T @ right` over each expert's rows, stacked, in the layout that the weight has."""
+    result = out = plan.new(*blank)
+    if blank.transposed:
+        out, left, right = out.transposed, right, left
+    (experts, height, width), dtype = out.shape, left.matrix.dtype
+    rule = "weight_grad" + "_left" * bool(left.token) + "_right" * bool(right.token)
+    config = plan.config(rule, operands(dtype, dtype), 0, left.length // experts)
+    config = _fitted(plan, config, width, config.depth, experts)
+    config = config._replace(rows=block_for(height, config.rows))
+    if left.token or right.token:  # rows that wait for their index get half of the stages
+        config = config._replace(stages=2 * config.stages - 1)
+    named = _tile_arguments(config, offsets, left.length) | {"HEIGHT": height, "WIDTH": width}
+    for name, (matrix, token), block in (
+        ("left", left, config.rows),
+        ("right", right, config.columns),
+    ):
+        named[name] = matrix if token else _row_blocks(plan, config, matrix, config.depth, block)
+        named |= {f"{name}_token": token, f"{name}_stride": matrix.strides[0]}
+        named |= {"tokens": matrix.shape[0]} if token else {}
+    if config.descriptors > 1 and out.suits_descriptor:
+        out = plan.descriptor(out, (1, config.rows, config.piece))
+    tiles = experts * cdiv(height, config.rows) * cdiv(width, config.columns)
+    plan.triton(weight_grad_kernel, _programs(plan, config, tiles), config, named, out=out)
+    return result
+
+
+def bias_grad(plan: Plan, grad: Rows, offsets: Buffer, blank: Blank, **gates: Any) -> Buffer:
+    """The sum of each expert's rows, which are scaled by their gates if they are gathered."""
+    out, config = plan.new(*blank), Config(columns=32, depth=256, warps=8)
+    experts, width = out.shape
+    named = _tile_arguments(config, offsets, grad.length) | {"TOP_K": 1} | gates
+    named |= {"grad": grad.matrix, "grad_stride": grad.matrix.strides[0], "token": grad.token}
+    named |= {"tokens": grad.matrix.shape[0], "out": out, "WIDTH": width}
+    plan.triton(bias_grad_kernel, experts * cdiv(width, config.columns), config, named)
+    return out
+
+
+def _fitted(plan: Plan, config: Config, outputs: int, inputs: int, experts: int) -> Config:
+    columns = block_for(outputs, config.columns)
+    return config._replace(
+        columns=columns,
+        depth=block_for(inputs, config.depth),
+        piece=min(columns, config.piece),
+        programs=config.programs if experts <= _MAX_PERSISTENT_EXPERTS else 0,
+        descriptors=config.descriptors if plan.limits.capability >= (9, 0) else 0,
+    )
+
+
+def _tile_arguments(config: Config, offsets: Buffer, length: int) -> Named:
+    return {
+        "offsets": offsets,
+        "length": length,
+        "EXPERTS": offsets.size,
+        "EXPERT_BLOCK": block_for(offsets.size),
+        "ROWS": config.rows,
+        "COLUMNS": config.columns,
+        "DEPTH": config.depth,
+        "PIECE": config.piece,
+        "PERSISTENT": config.programs > 0,
+    }
+
+
+def _programs(plan: Plan, config: Config, tiles: int) -> int:
+    return min(tiles, config.programs * plan.limits.multiprocessors or tiles)
+
+
+def _row_blocks(plan: Plan, config: Config, matrix: Buffer, rows: int, columns: int) -> Buffer:
+    if config.descriptors and matrix.suits_descriptor:
+        return plan.descriptor(matrix, (rows, columns), ragged=True)
+    return matrix
+
+
+def _cast(plan: Plan, weight: Buffer, dtype: torch.dtype) -> Buffer:
+    """Keeps the contiguous dimension, so that the cast need not transpose."""
+    if weight.strides[1] == 1:
+        return plan.copy(weight.transposed, dtype).transposed
+    return plan.copy(weight, dtype)

@@ -1,0 +1,165 @@
+"""How the experts' kernels read and write tiles, through pointers or through descriptors."""
+
+import triton
+import triton.language as tl
+from triton.tools.ragged_tma import load_ragged, store_ragged
+
+from switch_kernels.ops.experts.schedule import Tile
+from switch_kernels.ops.tiles import (
+    accumulate,
+    load_tile,
+    load_weight,
+    narrowed,
+    store_tile,
+    total,
+)
+
+
+@triton.jit
+def tokens_of(token: tl.tensor, tile: Tile, tokens: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The token of each of the tile's rows, and which rows have one."""
+    found = tl.load(token + tile.rows, mask=tile.ok, other=-1)
+    return found, (found >= 0) & (found < tokens)
+
+
+@triton.jit
+def gates_of(
+    gate: tl.tensor,
+    slot: tl.tensor,
+    rows: tl.tensor,
+    token: tl.tensor,
+    found: tl.tensor,
+    TOP_K: tl.constexpr,
+) -> tl.tensor:
+    """The gate of the choice that has each row, as a column."""
+    choice = token * TOP_K
+    for later in tl.static_range(1, TOP_K):
+        at = token * TOP_K + later
+        choice = tl.where(tl.load(slot + at, mask=found, other=-1) == rows, at, choice)
+    return tl.load(gate + choice, mask=found, other=0.0)[:, None]
+
+
+@triton.jit
+def load_rows(
+    matrix: tl.tensor,
+    tile: Tile,
+    column: tl.tensor,
+    stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SHIFT: tl.constexpr = 0,
+) -> tl.tensor:
+    """The tile's rows of a buffer, from `column` of the `WIDTH` columns that start at `SHIFT`."""
+    if isinstance(matrix, tl.tensor_descriptor):
+        values = load_ragged(matrix, tile.first, tile.size, [tile.start, SHIFT + column])
+    else:
+        columns, ok = column + tl.arange(0, COLUMNS), tile.ok & (column < WIDTH)
+        values = load_tile(matrix + SHIFT, tile.rows, ok, columns, WIDTH, stride)
+    return values
+
+
+@triton.jit
+def store_rows(
+    matrix: tl.tensor,
+    tile: Tile,
+    column: tl.tensor,
+    values: tl.tensor,
+    STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SHIFT: tl.constexpr = 0,
+) -> None:
+    """The inverse of `load_rows`, which rounds the values."""
+    if isinstance(matrix, tl.tensor_descriptor):
+        at = [tile.start, SHIFT + column]
+        store_ragged(matrix, tile.first, tile.size, at, values.to(matrix.dtype))
+    else:
+        columns, ok = column + tl.arange(0, values.shape[1]), tile.ok & (column < WIDTH)
+        store_tile(matrix + SHIFT, tile.rows, ok, columns, WIDTH, values, STRIDE)
+
+
+@triton.jit
+def plus_bias(
+    values: tl.tensor,
+    bias: tl.tensor,
+    tile: Tile,
+    column: tl.tensor,
+    STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SHIFT: tl.constexpr = 0,
+) -> tl.tensor:
+    """Adds the expert's row of the bias, if there is one."""
+    if bias is not None:
+        columns = column + tl.arange(0, values.shape[1])
+        row = bias + tile.expert.to(tl.int64) * STRIDE + SHIFT
+        values += tl.load(row + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)[None, :]
+    return values
+
+
+@triton.jit
+def pieces(values: tl.tensor, PIECE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The tile in runs of `PIECE` columns. An epilogue that takes them in turn does not spill."""
+    if values.shape[1] <= PIECE:
+        return (values,)
+    else:
+        halves = values.reshape(values.shape[0], 2, values.shape[1] // 2)
+        left, right = halves.permute(0, 2, 1).split()
+        return pieces(left, PIECE) + pieces(right, PIECE)
+
+
+@triton.jit
+def _weight_tile(
+    weight: tl.tensor,
+    tile: Tile,
+    start: tl.tensor,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    STRIDES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SHIFT: tl.constexpr,
+) -> tl.tensor:
+    if not isinstance(weight, tl.tensor_descriptor):
+        weight += tile.expert.to(tl.int64) * STRIDES[0] + SHIFT * STRIDES[1]
+        inputs, outputs = start + tl.arange(0, DEPTH), tile.column + tl.arange(0, COLUMNS)
+        values = load_weight(weight, inputs, outputs, INPUTS, OUTPUTS, STRIDES[1], STRIDES[2])
+    elif STRIDES[2] == 1:
+        values = weight.load([tile.expert, SHIFT + tile.column, start]).reshape(COLUMNS, DEPTH).T
+    else:  # the descriptor is that of the transposed weight
+        values = weight.load([tile.expert, start, SHIFT + tile.column]).reshape(DEPTH, COLUMNS)
+    return values
+
+
+@triton.jit
+def product(
+    x: tl.tensor,
+    token: tl.tensor,
+    weight: tl.tensor,
+    tile: Tile,
+    tokens: tl.tensor,
+    x_stride: tl.tensor,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    STRIDES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    GATED: tl.constexpr = False,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The tile of `x @ weight[expert].T` in fp32, and if `GATED` that of the weight's second half.
+
+    With `token`, the rows are gathered from x. A wider weight is rounded to a 16-bit x's type.
+    """
+    if token is not None:
+        sources, found = tokens_of(token, tile, tokens)
+    high = tl.zeros((tile.rows.shape[0], COLUMNS), tl.float32)
+    low, second_high, second_low = high, high, high
+    for start in range(0, INPUTS, DEPTH):
+        if token is None:
+            a = load_rows(x, tile, start, x_stride, INPUTS, DEPTH)
+        else:
+            a = load_tile(x, sources, found, start + tl.arange(0, DEPTH), INPUTS, x_stride)
+        b = _weight_tile(weight, tile, start, INPUTS, OUTPUTS, STRIDES, COLUMNS, DEPTH, 0)
+        high, low = accumulate(a, narrowed(b, a), high, low)
+        if GATED:
+            b = _weight_tile(weight, tile, start, INPUTS, OUTPUTS, STRIDES, COLUMNS, DEPTH, OUTPUTS)
+            second_high, second_low = accumulate(a, narrowed(b, a), second_high, second_low)
+    return total(high, low), total(second_high, second_low)

@@ -1,0 +1,1 @@
+"""Routing and the fused experts as one op, and so one autograd node."""

@@ -1,0 +1,1 @@
+"""Choosing experts and slots, and the router's backward pass."""

@@ -1,0 +1,1 @@
+"""Moving rows between the tokens' order and the buffer's. The kernels are in `csrc/`."""
