@@ -11,7 +11,6 @@ from bench.cases import Case
 from bench.data import Weights
 from bench.peers.base import Contender, Routed
 from bench.peers.layer import ACTIVATE, LayerContender
-from switch_kernels.functional import dispatch_with_jitter
 
 
 class Kernels(Contender):
@@ -40,7 +39,7 @@ class Jittered(Kernels):
     """As the layer routes in training, with the paper's jitter. For the audit."""
 
     def route_and_dispatch(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Routed]:
-        buffer, routing = dispatch_with_jitter(x, weight, None, 0.01, **self._options())
+        buffer, routing = sk.route_and_dispatch(x, weight, jitter=0.01, **self._options())
         return buffer, Routed(routing.gate, routing.aux_loss, routing)
 
 

@@ -95,7 +95,7 @@ def _trials(rules: list[Rule], configs: dict[Rule, list[Config]]) -> list[Trial]
 
 
 def _time_all(workload: Workload, trials: list[Trial]) -> Iterable[dict[Rule, float]]:
-    """Raises if a trial's results differ from the first's: no tile shape may change them."""
+    """A trial whose results differ from the first's takes forever."""
     torch.manual_seed(0)
     run, expected = step(workload, _small_normal, torch.device("cuda")), None
     for trial in trials:
@@ -104,7 +104,8 @@ def _time_all(workload: Workload, trials: list[Trial]) -> Iterable[dict[Rule, fl
         found = [torch.linalg.vector_norm(r.detach(), dtype=torch.float32) for r in results]
         expected = expected or found
         if not torch.allclose(torch.stack(found), torch.stack(expected), rtol=_TOLERANCE):
-            raise ArithmeticError(f"{workload.label} gives other results with {trial}")
+            print(f"WRONG: {workload.label} gives other results with {trial}")
+            times = dict.fromkeys(times, float("inf"))
         yield times
 
 

@@ -27,7 +27,7 @@ from switch_kernels.runtime.tuning import Config, Rule
 Trial = dict[Rule, Config]
 
 _SAMPLES = 3
-_HEAD_START = 2_000_000  # GPU cycles, in which the host queues a whole step
+_HEAD_START = 3_000_000  # GPU cycles, in which the host queues a whole step
 
 
 @contextlib.contextmanager

@@ -206,7 +206,7 @@ class SwitchLayer(nn.Module):
     def _route(
         self, x: Tensor, mask: Tensor | None, options: Options, buffer: bool
     ) -> tuple[Any, Routing]:
-        """The buffer, if one is asked for, and the routing. A router that is not plain is called."""
+        """The buffer, if asked for, and the routing. Calls a router that is not plain."""
         router = self.router
         if is_plain(router, Router):
             inputs = RouteInputs(x, router.weight, router.bias, mask, router.choice_bias)

@@ -151,9 +151,9 @@ def choose_kernel(
     """`logits [T, N]`, and each token's k best experts with their gates, both `[T, k]`.
 
     A program owns `TILE` tokens with all their logits, and takes `ROWS` of them at a time. It
-    writes the tile's column of `tallies` and `sums`, which `tallies.py` describes. Without a weight,
-    x holds the logits. `score` gets the gates before normalising. Only x, `expert`, `gate` and
-    `sums` must be given.
+    writes the tile's column of `tallies` and `sums`, which `tallies.py` describes. Without a
+    weight, x holds the logits. `score` gets the gates before normalising. Only x, `expert`, `gate`
+    and `sums` must be given.
     """
     tile, tiles = tl.program_id(0), tl.num_programs(0)
     experts, lanes = tl.arange(0, EXPERT_BLOCK), tl.arange(0, CHOICE_BLOCK)

@@ -27,7 +27,7 @@ def router_grad_kernel(
 ) -> None:
     """`partials[run] = grad_logits.T @ (x * noise)`, of `[N, d]`, over each run of tokens.
 
-    A program owns `ROWS` x `COLUMNS` of one run's result. If `expert` is given, padding is not read.
+    A program owns `ROWS` x `COLUMNS` of one run's result. With `expert`, padding is not read.
     """
     down: tl.constexpr = (EXPERTS + ROWS - 1) // ROWS
     across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS

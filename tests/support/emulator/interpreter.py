@@ -88,15 +88,15 @@ def mend():
         product = _widen(a).astype(np.float32) @ _widen(b).astype(np.float32)
         return TensorHandle(product + total.data, total.dtype.scalar)
 
-    def create_masked_load(self, pointers, mask, *rest):
+    def create_masked_load(self, pointers, mask, *rest, **named):
         if Accesses.current:
             Accesses.current.record(Accesses.current.loads, pointers, mask)
-        return load(self, pointers, _as_bool(mask), *rest)
+        return load(self, pointers, _as_bool(mask), *rest, **named)
 
-    def create_masked_store(self, pointers, value, mask, *rest):
+    def create_masked_store(self, pointers, value, mask, *rest, **named):
         if Accesses.current:
             Accesses.current.record(Accesses.current.stores, pointers, mask)
-        return store(self, pointers, value, _as_bool(mask), *rest)
+        return store(self, pointers, value, _as_bool(mask), *rest, **named)
 
     def create_barrier(self):
         if Accesses.current:
