@@ -1,33 +1,28 @@
-"""`python -m bench [command]`. Without a command it is `compare`."""
+"""`python -m bench [command]`. Without a command it is `compare`. Each has its own `--help`."""
 
 import argparse
+import importlib
 import sys
 
-from bench import report
-from bench.audit import command as audit
-from bench.timing import compare, host, traffic
-from bench.tuning import sweep
-
 COMMANDS = {
-    "compare": compare,
-    "audit": audit,
-    "host": host,
-    "traffic": traffic,
-    "sweep": sweep,
-    "report": report,
+    "compare": "bench.timing.compare",
+    "audit": "bench.audit.command",
+    "host": "bench.timing.host",
+    "traffic": "bench.timing.traffic",
+    "sweep": "bench.tuning.sweep",
+    "report": "bench.report",
 }
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser("python -m bench", description=__doc__)
-    commands = parser.add_subparsers(dest="command")
-    for name, module in COMMANDS.items():
-        module.add_arguments(
-            commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        )
-    named = argv and argv[0] in (*COMMANDS, "-h", "--help")
-    args = parser.parse_args(argv if named else ["compare", *argv])
-    return COMMANDS[args.command].main(args)
+    name, *rest = argv if argv and argv[0] in COMMANDS else ["compare", *argv]
+    module = importlib.import_module(COMMANDS[name])
+    others = f"The commands of `python -m bench` are {', '.join(COMMANDS)}."
+    parser = argparse.ArgumentParser(
+        f"python -m bench {name}", description=module.__doc__, epilog=others
+    )
+    module.add_arguments(parser)
+    return module.main(parser.parse_args(rest))
 
 
 if __name__ == "__main__":

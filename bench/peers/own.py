@@ -35,20 +35,8 @@ class Kernels(Contender):
         return buffer, Routed(routing.gate, routing.aux_loss, routing)
 
 
-class Jittered(Kernels):
-    """As the layer routes in training, with the paper's jitter. For the audit."""
-
-    def route_and_dispatch(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Routed]:
-        buffer, routing = sk.route_and_dispatch(x, weight, jitter=0.01, **self._options())
-        return buffer, Routed(routing.gate, routing.aux_loss, routing)
-
-
 class Reference(Kernels):
     api = sk.reference
-
-
-def _top_k(case: Case) -> dict[str, Any]:
-    return {"top_k": case.top_k} if case.top_k > 1 else {}
 
 
 class FusedLayer(LayerContender):
@@ -58,7 +46,7 @@ class FusedLayer(LayerContender):
         super().__init__(case, weights, busiest)
         options = {"capacity_factor": None, "activation": case.activation, **options}
         layer: Any = sk.SwitchLayer(
-            case.width, case.d_ff or 0, case.experts, device="meta", **_top_k(case), **options
+            case.width, case.d_ff or 0, case.experts, device="meta", top_k=case.top_k, **options
         )
         layer.router.weight, layer.experts.w_in, layer.experts.w_out = weights
         self.layer = layer.train(case.training)
@@ -73,7 +61,7 @@ class ComposedLayer(LayerContender):
     def __call__(self, x: Tensor) -> Sequence[Tensor]:
         router, w_in, w_out = self.weights
         rows, routing = sk.route_and_dispatch(
-            x, router, capacity_factor=None, layout="packed", **_top_k(self.case)
+            x, router, capacity_factor=None, layout="packed", top_k=self.case.top_k
         )
         hidden = ACTIVATE[self.case.activation](sk.grouped_linear(rows, w_in, routing.offsets))
         out = sk.grouped_linear(hidden, w_out, routing.offsets)

@@ -16,7 +16,7 @@ CASES = [
     Case("dropping", 21, 32, 4, 1.1, 16, skewed=True),
     Case("decode", 6, 32, 4, None, 16, activation="swiglu", training=False),
     Case("autocast", 16, 32, 4, 1.25, 16, "autocast", activation="gelu"),
-    Case("top-2", 16, 32, 4, None, 16, "fp16", top_k=1, activation="swiglu"),
+    Case("top-2", 16, 32, 4, None, 16, "fp16", top_k=2, activation="swiglu"),
 ]
 
 
