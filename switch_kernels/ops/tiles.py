@@ -134,13 +134,17 @@ def load_weight(
     OUTPUTS: tl.constexpr,
     OUTPUT_STRIDE: tl.constexpr,
     INPUT_STRIDE: tl.constexpr,
+    shift: tl.tensor = 0,
 ) -> tl.tensor:
-    """`weight[outputs, inputs].T` of an `[OUTPUTS, INPUTS]` matrix."""
+    """`weight[outputs + shift, inputs].T`, with zeros from `OUTPUTS` and `INPUTS` on."""
+    input_at, output_at = inputs.to(tl.int64), (outputs + shift).to(tl.int64)
+    input_ok, output_ok = within(inputs, INPUTS), within(outputs, OUTPUTS)
     if OUTPUT_STRIDE == 1:  # loaded along the contiguous dimension, whichever that is
-        tile = load_tile(weight, inputs, within(inputs, INPUTS), outputs, OUTPUTS, INPUT_STRIDE)
+        at = weight + input_at[:, None] * INPUT_STRIDE + output_at[None, :]
+        tile = tl.load(at, mask=input_ok[:, None] & output_ok[None, :], other=0.0)
     else:
-        ok = within(outputs, OUTPUTS)
-        tile = load_tile(weight, outputs, ok, inputs, INPUTS, OUTPUT_STRIDE, INPUT_STRIDE).T
+        at = weight + output_at[:, None] * OUTPUT_STRIDE + input_at[None, :] * INPUT_STRIDE
+        tile = tl.load(at, mask=output_ok[:, None] & input_ok[None, :], other=0.0).T
     return tile
 
 

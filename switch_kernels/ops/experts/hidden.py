@@ -57,16 +57,17 @@ def hidden_kernel(
     for turn in tl.range(turns(schedule.tiles, PERSISTENT), flatten=PERSISTENT):
         tile = tile_of_turn(schedule, turn, ROWS, COLUMNS, across)
         # fmt: off
-        first, second = product(x, token, weight, tile, tokens, x_stride, INPUTS, OUTPUTS,
-                                WEIGHT_STRIDES, COLUMNS, DEPTH, gated)
+        whole = product(x, token, weight, tile, tokens, x_stride, INPUTS, OUTPUTS, WEIGHT_STRIDES,
+                        COLUMNS, DEPTH, wide // OUTPUTS)
         # fmt: on
-        firsts, seconds = pieces(first, PIECE), pieces(second, PIECE)
+        results = pieces(whole, PIECE)
         for piece in tl.static_range(COLUMNS // PIECE):
             column = tile.column + piece * PIECE
-            pre = plus_bias(firsts[piece], bias, tile, column, wide, OUTPUTS)
+            pre = plus_bias(results[piece], bias, tile, column, wide, OUTPUTS)
             linear = pre
             if gated:
-                linear = plus_bias(seconds[piece], bias, tile, column, wide, OUTPUTS, OUTPUTS)
+                linear = results[COLUMNS // PIECE + piece]
+                linear = plus_bias(linear, bias, tile, column, wide, OUTPUTS, OUTPUTS)
             if pre_activation is not None:
                 store_rows(pre_activation, tile, column, pre, wide, OUTPUTS)
                 if gated:
@@ -127,8 +128,8 @@ def hidden_grad_kernel(
         sources, found = tokens_of(token, tile, tokens)
         gates = gates_of(gate, slot, tile.rows, sources, found, TOP_K)
         # fmt: off
-        whole, _unused = product(x, token, weight, tile, tokens, x_stride, INPUTS, OUTPUTS,
-                                 WEIGHT_STRIDES, COLUMNS, DEPTH)
+        whole = product(x, token, weight, tile, tokens, x_stride, INPUTS, OUTPUTS, WEIGHT_STRIDES,
+                        COLUMNS, DEPTH)
         # fmt: on
         grads, dot = pieces(whole, PIECE), tl.zeros((ROWS,), tl.float32)
         for piece in tl.static_range(COLUMNS // PIECE):

@@ -85,8 +85,8 @@ def linear_kernel(
                 if gate is not None:
                     gates = tl.load(gate + targets, mask=found, other=0.0)[:, None]
             # fmt: off
-            whole, _ = product(x, None, weight, tile, length, x_stride, INPUTS, OUTPUTS,
-                               WEIGHT_STRIDES, COLUMNS, DEPTH)
+            whole = product(x, None, weight, tile, length, x_stride, INPUTS, OUTPUTS,
+                            WEIGHT_STRIDES, COLUMNS, DEPTH)
             # fmt: on
             results = pieces(whole, PIECE)
             for piece in tl.static_range(COLUMNS // PIECE):

@@ -49,7 +49,7 @@ class Matmul:
             "token": x.token,
             "tokens": x.matrix.shape[0],
             "x_stride": x.matrix.strides[0],
-            "weight": self._weight_blocks(weight, outputs),
+            "weight": self._weight_blocks(weight, halves),
             "INPUTS": inputs,
             "OUTPUTS": outputs,
             "WEIGHT_STRIDES": weight.strides,
@@ -69,11 +69,15 @@ class Matmul:
         programs = _programs(self.plan, self.config, self.tiles)
         self.plan.triton(kernel, programs, self.config, self.named, **named)
 
-    def _weight_blocks(self, weight: Buffer, outputs: int) -> Buffer:
+    def _weight_blocks(self, weight: Buffer, halves: int) -> Buffer:
         _, columns, depth = self.config[:3]
         if self.config.descriptors and weight.suits_descriptor:
-            return self.plan.descriptor(weight, (1, columns, depth))
-        if self.config.descriptors and weight.transposed.suits_descriptor and outputs % 8 == 0:
+            (experts, rows, inputs), (expert_stride, row_stride, _) = weight.shape, weight.strides
+            shape = (experts, halves, rows // halves, inputs)
+            strides = (expert_stride, rows // halves * row_stride, row_stride, 1)
+            in_halves = weight._replace(shape=shape, strides=strides)
+            return self.plan.descriptor(in_halves, (1, halves, columns, depth))
+        if self.config.descriptors and weight.transposed.suits_descriptor and halves == 1:
             return self.plan.descriptor(weight.transposed, (1, depth, columns))
         return weight
 

@@ -116,16 +116,20 @@ def _weight_tile(
     STRIDES: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
-    SHIFT: tl.constexpr,
+    HALVES: tl.constexpr,
 ) -> tl.tensor:
     if not isinstance(weight, tl.tensor_descriptor):
-        weight += tile.expert.to(tl.int64) * STRIDES[0] + SHIFT * STRIDES[1]
-        inputs, outputs = start + tl.arange(0, DEPTH), tile.column + tl.arange(0, COLUMNS)
-        values = load_weight(weight, inputs, outputs, INPUTS, OUTPUTS, STRIDES[1], STRIDES[2])
+        weight += tile.expert.to(tl.int64) * STRIDES[0]
+        inputs, lanes = start + tl.arange(0, DEPTH), tl.arange(0, HALVES * COLUMNS)
+        outputs, shift = tile.column + lanes % COLUMNS, lanes // COLUMNS * OUTPUTS
+        values = load_weight(
+            weight, inputs, outputs, INPUTS, OUTPUTS, STRIDES[1], STRIDES[2], shift
+        )
     elif STRIDES[2] == 1:
-        values = weight.load([tile.expert, SHIFT + tile.column, start]).reshape(COLUMNS, DEPTH).T
+        values = weight.load([tile.expert, 0, tile.column, start])
+        values = values.reshape(HALVES * COLUMNS, DEPTH).T
     else:  # the descriptor is that of the transposed weight
-        values = weight.load([tile.expert, start, SHIFT + tile.column]).reshape(DEPTH, COLUMNS)
+        values = weight.load([tile.expert, start, tile.column]).reshape(DEPTH, COLUMNS)
     return values
 
 
@@ -142,24 +146,22 @@ def product(
     STRIDES: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
-    GATED: tl.constexpr = False,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The tile of `x @ weight[expert].T` in fp32, and if `GATED` that of the weight's second half.
+    HALVES: tl.constexpr = 1,
+) -> tl.tensor:
+    """The tile of `x @ weight[expert].T` in fp32. With `token`, the rows are gathered from x.
 
-    With `token`, the rows are gathered from x. A wider weight is rounded to a 16-bit x's type.
+    A weight of two `HALVES`, each with `OUTPUTS` rows, gives both halves' tiles side by side. A
+    wider weight is rounded to a 16-bit x's type.
     """
     if token is not None:
         sources, found = tokens_of(token, tile, tokens)
-    high = tl.zeros((tile.rows.shape[0], COLUMNS), tl.float32)
-    low, second_high, second_low = high, high, high
+    high = tl.zeros((tile.rows.shape[0], HALVES * COLUMNS), tl.float32)
+    low = high
     for start in range(0, INPUTS, DEPTH):
         if token is None:
             a = load_rows(x, tile, start, x_stride, INPUTS, DEPTH)
         else:
             a = load_tile(x, sources, found, start + tl.arange(0, DEPTH), INPUTS, x_stride)
-        b = _weight_tile(weight, tile, start, INPUTS, OUTPUTS, STRIDES, COLUMNS, DEPTH, 0)
+        b = _weight_tile(weight, tile, start, INPUTS, OUTPUTS, STRIDES, COLUMNS, DEPTH, HALVES)
         high, low = accumulate(a, narrowed(b, a), high, low)
-        if GATED:
-            b = _weight_tile(weight, tile, start, INPUTS, OUTPUTS, STRIDES, COLUMNS, DEPTH, OUTPUTS)
-            second_high, second_low = accumulate(a, narrowed(b, a), second_high, second_low)
-    return total(high, low), total(second_high, second_low)
+    return total(high, low)
