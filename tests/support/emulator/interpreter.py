@@ -24,7 +24,7 @@ def _round_to_bf16(values):
 
 def _as_bool(mask):
     """A scalar comparison keeps its operands' type here, and Triton 3.9 refuses such a mask."""
-    return TensorHandle(mask.data.astype(bool), tl.int1)
+    return TensorHandle(np.asarray(mask.data).astype(bool), tl.int1)  # a descriptor's is an array
 
 
 class Accesses:
