@@ -29,7 +29,7 @@ lint: $(VENV)/.ready
 	$(BIN)/mypy
 
 audit: $(VENV)/.ready
-	$(BIN)/python -m bench audit --precisions bf16 fp32-weight autocast fp16
+	$(BIN)/python -m bench audit
 
 # Runs in the machine's own Python, and installs nothing.
 gpu-check:

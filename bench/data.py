@@ -46,9 +46,10 @@ def _leads(x: Tensor, weight: Tensor, choices: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def draw_tokens(case: Case, weight: Tensor) -> Tensor:
+def draw_tokens(case: Case, weight: Tensor, choices: Tensor | None = None) -> Tensor:
     """Random tokens whose chosen logits lead by 1 or more, so that 16-bit routers choose alike."""
-    weight, choices = weight.float(), draw_choices(case, weight.device)
+    choices = draw_choices(case, weight.device) if choices is None else choices
+    weight = weight.float()
     x = torch.randn(case.tokens, case.width, device=weight.device)
     wanted = 1 + torch.arange(case.top_k, device=x.device) / 4  # unequal, so that gates differ
     for _ in range(3):

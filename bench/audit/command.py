@@ -1,140 +1,150 @@
-"""Counts passes, launches and FLOPs, and reads the kernels compiled for an H100. Needs no GPU."""
+"""Counts bytes and launches, and reads the kernels compiled for an H100. Needs no GPU."""
 
 import argparse
-import dataclasses
+import multiprocessing
+import os
 import re
+from collections import defaultdict
+from multiprocessing.pool import Pool
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-import torch
 from tqdm import tqdm
 
-import switch_kernels as sk
-from bench.audit import cubin
-from bench.audit.trace import Trace, trace_step
-from bench.cases import CASES, PRECISIONS, Case, parse_case
-from bench.data import draw_choices
+from bench.audit import budgets, cubin
+from bench.audit.budgets import Counts
+from bench.audit.passes import MOST_EXPERTS, count_passes
+from bench.audit.steps import CPU, Step
+from bench.audit.trace import Kernel, Trace, trace_step, trace_workload
+from bench.cases import Case, parse_case
 from bench.environment import environment
-from bench.peers.own import Jittered, Kernels
 from bench.results import write_json
 from bench.tables import table
-from switch_kernels.runtime import backend
+from bench.timing.suites import SUITES
+from bench.tuning.rules import Workload, typical
+from switch_kernels.runtime import backend, tuning
 
-MAX_LAUNCHES = 10
+_USUAL = {
+    "routing": SUITES["routing"].cases,
+    "layer": "base-8 base-8:gelu base-8:swiglu base-8:autocast mid-64 mixtral olmoe decode "
+    "qwen3-decode",
+    "composed": "base-8 base-8:swiglu olmoe",
+}
 Record = dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--cases", nargs="+", type=parse_case, default=[*CASES.values()][:8])
-    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=["bf16"])
-    parser.add_argument("--out", type=Path, default=Path("results/audit.json"))
+    add = parser.add_argument
+    add("--cases", nargs="+", type=parse_case, help="only these, and not the whole launch table")
+    add("--out", type=Path, default=Path("results/audit.json"))
 
 
-def step_faults(trace: Trace) -> list[str]:
-    """Where the headline step, bf16 with up to 128 experts, exceeds its budget."""
-    case, faults = trace.case, []
-    if case.precision == "bf16" and case.experts <= 128:
-        # C is at least 1, so a tiny batch can have more slots than its factor asks for.
-        budget = 9 + 2 * max(case.capacity_factor or 1, case.buffer_rows / case.tokens)
-        if trace.passes > budget + 1e-9:
-            faults.append(f"{case.label}: {trace.passes:.2f} passes, over {budget:.2f}")
-        if len(trace.launches) > MAX_LAUNCHES:
-            faults.append(f"{case.label}: {len(trace.launches)} launches, over {MAX_LAUNCHES}")
-    return faults
-
-
-def kernel_faults(where: str, facts: cubin.Facts, aligned_rows: bool) -> list[str]:
-    """A spill, or narrow loads in a kernel whose rows are 16-byte aligned."""
-    faults = [f"spills {facts.spill_bytes} bytes"] if facts.spill_bytes else []
-    if aligned_rows and (16 not in facts.loads or 2 in facts.loads):
-        faults.append(f"loads of {facts.loads} bytes")
-    return [f"{where}: {facts.name}: {fault}" for fault in faults]
-
-
-def _kernel_record(where: str, facts: cubin.Facts, shared: int, programs: int | None) -> Record:
-    return {
-        "case": where,
-        "kernel": facts.name,
-        "programs": programs,
-        "registers": facts.registers,
-        "spill bytes": facts.spill_bytes,
-        "shared KB": round(shared / 1024, 1),
-        "widest load": max(facts.loads),
-        "widest store": max(facts.stores),
-        "tensor cores": facts.tensor_cores,
-    }
-
-
-def _expert_flops(case: Case) -> Record:
-    """Forward and backward, on drawn choices. The experts' matmuls end at the last offset."""
-    assert case.d_ff is not None
-    per_row = (12 if case.training else 4) * case.width * case.d_ff / 1e9
-    record: Record = {
-        "case": case.name,
-        "padded GFLOP": round(per_row * case.experts * case.capacity, 2),
-    }
-    for name in ("balanced", "skewed"):
-        torch.manual_seed(0)
-        choices = draw_choices(
-            dataclasses.replace(case, skewed=name == "skewed"), torch.device("cpu")
-        )
-        logits = torch.nn.functional.one_hot(choices[:, 0], case.experts).float()
-        routing = sk.route_logits(logits, capacity_factor=case.capacity_factor, layout="packed")
-        rows = int(routing.offsets[-1])
-        record[f"packed GFLOP, {name}"] = round(per_row * rows, 2)
-        record[f"padded / packed, {name}"] = round(case.experts * case.capacity / rows, 2)
-    return record
-
-
-def audit(shapes: list[Case], precisions: list[str]) -> tuple[dict[str, list[Record]], list[str]]:
-    """The tables, and the faults."""
-    steps, kernels, faults = [], [], []
-    runs = [
-        (dataclasses.replace(shape, name=shape.name + suffix, precision=precision), contender)
-        for precision in precisions
-        for suffix, contender in (("", Kernels), (" with jitter", Jittered))
-        for shape in shapes
-        if shape.training or contender is Kernels
+def _steps(cases: list[Case] | None) -> list[Step]:
+    return [
+        Step(work, case)
+        for work, usual in _USUAL.items()
+        for case in cases or map(parse_case, usual.split())
+        if SUITES["routing" if work == "routing" else "layer"].serves("switch_kernels", case)
     ]
-    for case, contender in tqdm(runs, unit="case"):
-        trace = trace_step(case, contender)
-        faults += step_faults(trace)
-        steps.append(
-            {
-                "case": case.label,
-                "launches": len(trace.launches),
-                "of them ATen's": sum(launch.name.startswith("aten") for launch in trace.launches),
-                "passes": round(trace.passes, 2),
-                "MB per pass": round(2e-6 * case.tokens * case.width, 2),
-                "other MB": round(trace.other_bytes / 1e6, 2),
-                "allocated MB": round(trace.allocated_bytes / 1e6, 2),
-            }
+
+
+def _table_workloads() -> list[Workload]:
+    """A step for each rule. The router's are repeated with jitter, a mask and mixed dtypes."""
+    workloads = list(map(typical, tuning.table((9, 0)).configs))
+    for plain in [workload for workload in workloads if workload.kind == "routing"]:
+        workloads.append(plain._replace(jitter=0.01, masked=True))
+        workloads.append(Workload("routing", plain.case.but("fp32-weight"), masked=True))
+    return list(dict.fromkeys(workloads))
+
+
+def _pool(processes: int, interpret: bool) -> Pool:
+    """Triton chooses between compiling and interpreting as a process imports it."""
+    env = {"TRITON_INTERPRET": str(int(interpret)), "OMP_NUM_THREADS": "1"}
+    with mock.patch.dict(os.environ, env, CUDA_VISIBLE_DEVICES=""):
+        return multiprocessing.get_context("spawn").Pool(processes)
+
+
+def _trace(job: Step | Workload) -> Trace:
+    return trace_step(job) if isinstance(job, Step) else trace_workload(job)
+
+
+def counts(step: Step, trace: Trace, by_kernel: dict[str, float] | None) -> Counts:
+    passes = None if by_kernel is None else sum(by_kernel.values())
+    rest = trace.hidden_bytes + trace.other_bytes
+    outside = None if passes is None else (passes * step.pass_bytes + rest) / 1e6
+    saved = round(trace.saved_bytes / step.case.tokens)
+    return Counts(len(trace.launches), saved, passes, trace.hidden_bytes / 1e6, outside)
+
+
+def _kernel_records(kernels: list[Kernel]) -> list[Record]:
+    variants = defaultdict(list)
+    for kernel in kernels:
+        variants[re.sub("<.*", "", kernel.facts.name)].append(kernel)
+    return [
+        {
+            "kernel": name,
+            "most registers": max(k.facts.registers for k in found),
+            "most shared KB": round(max(k.shared_bytes for k in found) / 1024),
+            "most spilled bytes": max(k.facts.spill_bytes for k in found),
+            "tensor cores": " ".join(sorted({k.facts.tensor_cores for k in found})).strip(),
+        }
+        for name, found in variants.items()
+    ]
+
+
+def _compiled_faults(job: Step | Workload, trace: Trace) -> list[str]:
+    case, is_step = job.case, isinstance(job, Step)
+    aligned = case.width % 8 == case.experts % 8 == 0
+    where = str(job) if isinstance(job, Step) else job.label + " with jitter" * bool(job.jitter)
+    return [
+        f"{where}: {fault}"
+        for facts, _, _, moves_rows in trace.kernels
+        for fault in budgets.kernel_faults(facts, aligned and moves_rows, is_step and case.training)
+    ]
+
+
+def audit(steps: list[Step], workloads: list[Workload]) -> tuple[dict[str, Any], list[str]]:
+    """The tables, and the faults."""
+    jobs: list[Step | Workload] = [*steps, *workloads]
+    counted = [step for step in steps if step.case.experts <= MOST_EXPERTS]
+    with (
+        _pool(1, interpret=True) as emulator,
+        _pool(min(8, os.cpu_count() or 1), False) as compilers,
+    ):
+        counting = emulator.map_async(count_passes, counted)
+        traces = list(
+            tqdm(compilers.imap(_trace, jobs), total=len(jobs), unit="step", disable=None)
         )
-        for launch, moves in zip(trace.launches, trace.moves_activations, strict=True):
-            if launch.cubin:
-                facts = cubin.read(launch.cubin)
-                aligned = moves and case.width % 8 == case.experts % 8 == 0
-                faults += kernel_faults(case.label, facts, aligned)
-                kernels.append(
-                    _kernel_record(case.label, facts, launch.metadata.shared, launch.programs)
-                )
+        passes = dict(zip(counted, counting.get(), strict=True))
+
+    records, faults = [], []
+    for step, trace in zip(steps, traces, strict=False):
+        found = counts(step, trace, passes.get(step))
+        records.append({"step": str(step), **found._asdict(), "passes_of": passes.get(step)})
+        faults += budgets.step_faults(step, found)
+    for job, trace in zip(jobs, traces, strict=True):
+        faults += _compiled_faults(job, trace)
+    reached = {rule for trace in traces for rule in trace.rules}
+    table_rules = tuning.table((9, 0)).configs if workloads else ()
+    faults += [f"no step reaches {rule}" for rule in table_rules if rule not in reached]
+
+    kernels = [kernel for trace in traces for kernel in trace.kernels]
     built = cubin.read_file(Path(str(backend.extension().__file__)), "-arch", "sm_90")
-    if not built:
-        faults.append("the extension was not built for sm_90")
+    faults += [] if built else ["the extension was not built for sm_90"]
     for facts in built:
-        faults += kernel_faults("extension", facts, not re.search(r", 1>$", facts.name))
-        kernels.append(_kernel_record("extension", facts, 0, None))
-    flops = [_expert_flops(case) for case in shapes if case.d_ff]
-    return {"kernels": kernels, "routing step": steps, "experts": flops}, faults
+        faults += budgets.kernel_faults(facts, aligned_rows=not facts.name.endswith(", 1>"))
+        kernels.append(Kernel(facts, 0, 0, True))
+    return {"steps": records, "kernels": _kernel_records(kernels)}, list(dict.fromkeys(faults))
 
 
 def main(args: argparse.Namespace) -> int:
-    tables, faults = audit(args.cases, args.precisions)
-    for title, records in tables.items():
-        if records:
-            print(f"\n{title}\n{table(list(records[0]), [list(r.values()) for r in records])}")
-    print("", *faults, f"{len(faults)} faults. These are counts for sm_90, not timings.", sep="\n")
-    write_json(
-        args.out, {"environment": environment(torch.device("cpu")), **tables, "faults": faults}
-    )
+    tables, faults = audit(_steps(args.cases), [] if args.cases else _table_workloads())
+    for records in tables.values():
+        names = [name for name in records[0] if name != "passes_of"]
+        rows = [[r[name] for name in names] for r in records]
+        rows = [[round(v, 2) if isinstance(v, float) else v for v in row] for row in rows]
+        print(table(names, rows), end="\n\n")
+    print(*faults, f"{len(faults)} faults. These are counts for sm_90, not timings.", sep="\n")
+    write_json(args.out, {"environment": environment(CPU), **tables, "faults": faults})
     return int(bool(faults))

@@ -1,98 +1,104 @@
-"""Counts the launches, traffic and memory of a routing step, from the calls that really happen."""
+"""Traces a step at its real size. Its kernels are compiled for an H100, and none of them runs."""
 
+import contextlib
+import functools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from bench.audit import cubin, steps
 from bench.audit.offline import Launch, offline_gpu
-from bench.cases import PRECISIONS, Case
-from bench.peers.own import Kernels
-from switch_kernels.kernels.launch import Launcher
+from bench.audit.steps import CPU, MATMULS, Moved, Step
+from bench.tuning import rules
+from bench.tuning.rules import Workload
+from switch_kernels.runtime import backend, tuning
+from switch_kernels.runtime.tuning import Rule
 
-_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty"}
+_read = functools.cache(cubin.read)
+
+
+class Kernel(NamedTuple):
+    """A Triton kernel's launch. `moves_rows` says that it multiplies a tensor of tokens."""
+
+    facts: cubin.Facts
+    shared_bytes: int
+    programs: int
+    moves_rows: bool
 
 
 @dataclass
 class Trace:
-    """A pass is one read or write of a 16-bit `[T, d]` tensor, and only such tensors count."""
+    """Outside the experts' matmuls, a launch is taken to move each of its tensors once.
 
-    case: Case
-    launches: list[Launch] = field(default_factory=list)
-    moves_activations: list[bool] = field(default_factory=list)
-    passes: float = 0.0
+    `hidden_bytes` are of tensors as large as the hidden state, and `other_bytes` of those that have
+    no row of width d for each token either. `saved_bytes` leave out the parameters.
+    """
+
+    launches: list[str] = field(default_factory=list)
+    kernels: list[Kernel] = field(default_factory=list)
+    rules: set[Rule] = field(default_factory=set)
+    hidden_bytes: int = 0
     other_bytes: int = 0
-    allocated_bytes: int = 0
-    unwritten: set[int] = field(default_factory=set)
+    saved_bytes: int = 0
 
-    def touch(self, tensors: list[Tensor]) -> None:
-        """A launch writes the new tensors whole, and reads at most T rows of the others."""
-        case, before = self.case, self.passes
-        shapes = {(case.tokens,), (case.buffer_rows,), (case.experts, case.capacity)}
-        for tensor in tensors:
-            if tensor.shape[-1:] == (case.width,) and tensor.shape[:-1] in shapes:
-                rows = tensor.numel() // case.width
-                if tensor.data_ptr() not in self.unwritten:
-                    rows = min(rows, case.tokens)
-                self.passes += rows / case.tokens * tensor.element_size() / 2
+
+@contextlib.contextmanager
+def _tracing(step: Step) -> Iterator[Trace]:
+    trace, case, rule = Trace(), step.case, tuning.Table.rule
+
+    def record(name: str, moved: Moved) -> None:
+        trace.launches.append(name)
+        for tensor, size in moved if name not in MATMULS else ():
+            if step.has_a_row_per_token(tensor, case.width):
+                continue  # the emulator counts these
+            if step.has_a_row_per_token(tensor, case.d_ff, case.hidden):
+                trace.hidden_bytes += size
             else:
-                self.other_bytes += tensor.nbytes
-            self.unwritten.discard(tensor.data_ptr())
-        self.moves_activations.append(self.passes > before)
+                trace.other_bytes += size
 
+    def launched(launch: Launch) -> None:
+        tensors = [arg for arg in launch.args if isinstance(arg, Tensor)]
+        record(launch.name, [(tensor, tensor.nbytes) for tensor in tensors])
+        if launch.cubin:
+            facts = _read(launch.cubin)
+            rows = any(step.has_a_row_per_token(tensor, case.width) for tensor in tensors)
+            rows = rows and bool(facts.tensor_cores)
+            trace.kernels.append(Kernel(facts, launch.metadata.shared, launch.programs, rows))
 
-class _Aten(TorchDispatchMode):
-    """Sees ATen's calls, also those inside the package's ops."""
-
-    def __init__(self, trace: Trace) -> None:
-        super().__init__()
-        self.trace = trace
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.namespace == "switch_kernels":
-            with self:
-                return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args)
-        out = func(*args, **(kwargs or {}))
-        if func.is_view:
-            return out
-        inputs, outputs = (
-            [t for t in pytree.tree_leaves(v) if isinstance(t, Tensor)] for v in (args, out)
-        )
-        if not func._schema.is_mutable:
-            self.trace.allocated_bytes += sum(tensor.nbytes for tensor in outputs)
-            self.trace.unwritten.update(tensor.data_ptr() for tensor in outputs)
-        if func._opname not in _ALLOCATIONS:
-            self.trace.launches.append(Launch(str(func), ()))
-            self.trace.touch(inputs + outputs)
-        return out
-
-
-def trace_step(case: Case, contender: type[Kernels] = Kernels, arch: int = 90) -> Trace:
-    """Compiles a routing step and runs none of it, so its tensors take no real memory."""
-    trace, device = Trace(case), torch.device("cpu")
-    x_dtype, weight_dtype, dtype = PRECISIONS[case.precision]
-    x = torch.empty(case.tokens, case.width, dtype=x_dtype, requires_grad=True)
-    weight = torch.empty(case.experts, case.width, dtype=weight_dtype, requires_grad=True)
-    shape = (case.experts, case.capacity) if case.training else (case.tokens,)
-    expert_out = torch.empty(*shape, case.width, dtype=dtype, requires_grad=True)
-    grads = (torch.empty_like(expert_out), torch.empty_like(x, dtype=dtype), torch.ones(()))
-    ours, run = contender(case, device), Launcher._run
-
-    def run_and_count(self: Launcher, step: Any, tensors: Any) -> None:
-        run(self, step, tensors)
-        trace.touch([tensor for tensor in tensors if tensor is not None])
+    def noted(*args: Any) -> Rule:
+        trace.rules.add(found := rule(*args))
+        return found
 
     with (
-        offline_gpu(arch, trace.launches.append),
-        mock.patch.object(Launcher, "_run", run_and_count),
-        _Aten(trace),
+        offline_gpu(90, launched),
+        mock.patch.object(backend, "address", lambda tensor: tensor),
+        mock.patch.object(tuning.Table, "rule", noted),
+        steps.watching_aten(record),
     ):
-        with case.autocast(device):
-            outputs = ours.routing_step(x, weight, expert_out)
-        if case.training:
-            torch.autograd.grad(outputs, (x, weight, expert_out), grads)
+        yield trace
+
+
+def trace_step(step: Step) -> Trace:
+    built, saved = steps.build(step, with_data=False), {}
+
+    def save(tensor: Tensor) -> Tensor:
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with _tracing(step) as trace, torch.autograd.graph.saved_tensors_hooks(save, lambda t: t):
+        steps.run(step, built)
+    parameters = {parameter.data_ptr() for parameter in built.parameters}
+    trace.saved_bytes = sum(size for address, size in saved.items() if address not in parameters)
+    return trace
+
+
+def trace_workload(workload: Workload) -> Trace:
+    """One of the steps that reach the launch table's rules."""
+    run = rules.step(workload, torch.empty, CPU)
+    with _tracing(Step(workload.kind, workload.case)) as trace:
+        run()
     return trace

@@ -1,75 +1,63 @@
-"""Times the host's share of a routing step, on tiny CPU tensors with the launches stubbed out."""
+"""Times the host's share of each step, on tiny CPU tensors with the launches stubbed out."""
 
 import argparse
-import functools
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from bench.audit.offline import offline_gpu
-from bench.cases import Case
-from bench.data import draw_tokens, draw_weight
+from bench import ROOT
 from bench.environment import environment
-from bench.peers.own import Kernels
-from bench.results import OURS, write_json
+from bench.results import write_json
 from bench.tables import table
-from bench.timing.timer import Timer
-from bench.timing.workloads import Call, RoutingData, both_directions, routing_jobs
-
-_CASE = Case("tiny", 64, 16, 8, 1.25)
-_CPU = torch.device("cpu")
+from bench.timing import host_steps
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--seconds", type=float, default=2.0, help="of samples for each figure")
-    parser.add_argument("--out", type=Path, default=Path("results/host.json"))
+    add = parser.add_argument
+    add("--against", type=Path, help="another checkout, timed in turns with this one")
+    add("--rounds", type=int, default=20, help=f"of {host_steps.CALLS} calls for each figure")
+    add("--out", type=Path, default=Path("results/host.json"))
 
 
-class _Idle(torch.autograd.Function):
-    """Returns its inputs' values, and its outputs' gradients."""
-
-    @staticmethod
-    def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(tensor.detach() for tensor in tensors)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
-        return grads
+def _start(checkout: Path) -> subprocess.Popen[str]:
+    program = f"import runpy; runpy.run_path({host_steps.__file__!r}, run_name='__main__')"
+    env = {**os.environ, "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+    command, pipe = [sys.executable, "-c", program], subprocess.PIPE
+    return subprocess.Popen(command, cwd=checkout, env=env, stdin=pipe, stdout=pipe, text=True)
 
 
-def _steps() -> tuple[Call, Call]:
-    """The package's step, and one of two Functions that do nothing."""
-    ours, weight = Kernels(_CASE, _CPU), draw_weight(_CASE, _CPU)
-    x = draw_tokens(_CASE, weight)
-    out = x.new_empty(_CASE.experts, _CASE.capacity, _CASE.width).requires_grad_()
-    forward = functools.partial(ours.routing_step, x, weight, out)
+def _ask(process: subprocess.Popen[str], step: str) -> float:
+    assert process.stdin and process.stdout
+    print(step, file=process.stdin, flush=True)
+    if not (answer := process.stdout.readline()):
+        raise SystemExit(f"The {step} failed.")
+    return float(answer)
 
-    def idle() -> tuple[Tensor, ...]:
-        return *_Idle.apply(x, weight), *_Idle.apply(out)
 
-    return both_directions(forward, (x, weight, out)), both_directions(idle, (x, weight, out))
+def _describe(checkout: Path) -> str:
+    """Its commit, or else its folder's name."""
+    command = ["git", "-C", str(checkout), "rev-parse", "--short", "HEAD"]
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip() or checkout.name
 
 
 def main(args: argparse.Namespace) -> int:
-    torch.set_num_threads(1)
-    timer = Timer(_CPU, args.seconds)
-    with offline_gpu(90, lambda launch: None):
-        ours, idle = _steps()
-        times = {
-            OURS: timer.time([ours], "eager"),
-            "two empty Functions": timer.time([idle], "eager"),
-        }
-    for name in ("reference", "megatron", "deepspeed"):
-        try:
-            times[name] = timer.time(
-                next(routing_jobs(name, RoutingData(_CASE, _CPU))).calls, "eager"
-            )
-        except ImportError as error:
-            print(f"Not timed: {name}: {error}")
-    rows = [(name, round(median), round(spread)) for name, (median, spread, _) in times.items()]
-    print(table(("forward and backward", "CPU µs", "IQR"), rows))
-    figures = {name: timing._asdict() for name, timing in times.items()}
-    write_json(args.out, {"environment": environment(_CPU), "microseconds": figures})
+    checkouts = {"this checkout": ROOT}
+    if args.against:
+        checkouts[_describe(args.against)] = args.against
+    figures = []
+    with contextlib.ExitStack() as stack:
+        processes = [stack.enter_context(_start(checkout)) for checkout in checkouts.values()]
+        for step in host_steps.steps():
+            rounds = [[_ask(process, step) for process in processes] for _ in range(args.rounds)]
+            medians = [round(statistics.median(times), 1) for times in zip(*rounds, strict=True)]
+            figures.append([step, *medians])
+    header = ["CPU µs", *checkouts]
+    print(table(header, figures))
+    about = environment(torch.device("cpu")) | {"command": "python -m bench host"}
+    write_json(args.out, {"environment": about, "columns": header, "rows": figures})
     return 0

@@ -1,0 +1,48 @@
+"""Counts a step's passes from the loads and stores that the emulator sees.
+
+The step runs on a few tokens, with the real widths and with the tile shapes of the real number of
+tokens. It needs a process with `TRITON_INTERPRET=1`.
+"""
+
+from typing import Any
+from unittest import mock
+
+import torch
+
+from bench.audit.steps import MATMULS, Moved, Step, build, run, watching_aten
+from switch_kernels.runtime.plan import Plan
+
+# With more, the router is a matmul whose programs read x repeatedly, from L2.
+MOST_EXPERTS = 128
+_TOKENS = 256
+
+
+def shortened(step: Step) -> Step:
+    """With few tokens, but a whole number for each expert."""
+    case = step.case
+    return step._replace(case=case.but(tokens=min(case.tokens, _TOKENS - _TOKENS % case.experts)))
+
+
+def count_passes(step: Step) -> dict[str, float]:
+    """Each kernel's passes over tensors of width d, outside the experts' matmuls."""
+    from tests.support.emulator.counting import counting_gpu
+
+    small, config, passes = shortened(step), Plan.config, dict[str, float]()
+
+    def config_at_full_size(plan: Plan, kernel: str, kind: str, size: int, tokens: int) -> Any:
+        return config(plan, kernel, kind, size, tokens * step.case.tokens // small.case.tokens)
+
+    def record(name: str, moved: Moved) -> None:
+        rows = sum(n for tensor, n in moved if small.has_a_row_per_token(tensor, step.case.width))
+        if rows:
+            passes[name] = passes.get(name, 0) + rows / small.pass_bytes
+
+    torch.manual_seed(0)
+    built = build(small, with_data=True)
+    with (
+        counting_gpu(record, skipped=MATMULS),
+        mock.patch.object(Plan, "config", config_at_full_size),
+        watching_aten(record),
+    ):
+        run(small, built)
+    return passes

@@ -1,0 +1,113 @@
+"""The steps that the audit counts, and a watch on the calls that they make to ATen."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from bench.cases import PRECISIONS, Case
+from bench.data import Weights, draw_tokens, draw_weight
+from bench.peers.own import ComposedLayer, FusedLayer, Kernels
+from switch_kernels.runtime import private
+
+CPU = torch.device("cpu")
+MATMULS = frozenset({"hidden_kernel", "hidden_grad_kernel", "linear_kernel", "weight_grad_kernel"})
+_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty"}
+_TOO_LARGE_TO_COMPUTE = 2**22
+
+Moved = list[tuple[Tensor, int]]  # the bytes of each tensor that a launch reads or writes
+
+
+class Step(NamedTuple):
+    """A case's "routing" step, its "layer" step, or that of the "composed" layer."""
+
+    work: str
+    case: Case
+
+    def __str__(self) -> str:
+        return f"{self.work} {self.case.label}"
+
+    @property
+    def pass_bytes(self) -> int:
+        """A pass is one read or write of a 16-bit `[k T, d]` tensor."""
+        return 2 * self.case.choices * self.case.width
+
+    def has_a_row_per_token(self, tensor: Tensor, *widths: int | None) -> bool:
+        """Or per choice, or per slot."""
+        case = self.case
+        leading = {(case.tokens,), (case.choices,), (case.experts, case.capacity)}
+        return tensor.shape[:-1] in leading and tensor.shape[-1] in widths
+
+
+class Built(NamedTuple):
+    forward: Callable[[], Sequence[Tensor]]
+    activations: Sequence[Tensor]
+    parameters: Sequence[Tensor]
+
+
+def build(step: Step, with_data: bool) -> Built:
+    """With data, the experts get equal shares of the tokens. Without, nothing takes real memory."""
+    case, (x_dtype, _, dtype) = step.case, PRECISIONS[step.case.precision]
+
+    def empty(*shape: int, dtype: torch.dtype = x_dtype) -> nn.Parameter:
+        return nn.Parameter(torch.empty(shape, dtype=dtype), case.training)
+
+    x: Tensor = empty(case.tokens, case.width)
+    router = draw_weight(case, CPU)
+    if with_data:
+        in_turn = torch.arange(case.choices).view(case.tokens, -1) % case.experts
+        x = draw_tokens(case, router, in_turn)
+    if step.work == "routing":
+        rows = (case.experts, case.capacity) if case.capacity_factor else (case.tokens,)
+        out, ours = empty(*rows, case.width, dtype=dtype), Kernels(case, CPU)
+        return Built(lambda: ours.routing_step(x, router, out), (x, out), (router,))
+    w_in = empty(case.experts, case.hidden, case.width)
+    weights = Weights(router, w_in, empty(case.experts, case.width, case.d_ff or 0))
+    layer = (
+        FusedLayer(case, weights, 0, capacity_factor=case.capacity_factor)
+        if step.work == "layer"
+        else ComposedLayer(case, weights, 0)
+    )
+    return Built(lambda: layer(x), (x,), weights)
+
+
+def run(step: Step, built: Built) -> None:
+    with torch.set_grad_enabled(step.case.training), step.case.autocast(CPU):
+        outputs = built.forward()
+    if step.case.training:
+        grads = [torch.empty_like(output) for output in outputs]
+        torch.autograd.grad(outputs, (*built.activations, *built.parameters), grads)
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+class _Aten(TorchDispatchMode):
+    def __init__(self, record: Callable[[str, Moved], None]) -> None:
+        super().__init__()
+        self.record = record
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, inputs = kwargs or {}, _tensors(args)
+        if func.is_view or func._opname in _ALLOCATIONS:
+            return func(*args, **kwargs)
+        if any(tensor.numel() > _TOO_LARGE_TO_COMPUTE for tensor in inputs):
+            shapes = func(*pytree.tree_map_only(Tensor, lambda t: t.to("meta"), args), **kwargs)
+            out = pytree.tree_map_only(Tensor, lambda t: torch.empty_like(t, device=CPU), shapes)
+        else:
+            out = func(*args, **kwargs)
+        self.record(str(func), [(tensor, tensor.nbytes) for tensor in inputs + _tensors(out)])
+        return out
+
+
+@contextlib.contextmanager
+def watching_aten(record: Callable[[str, Moved], None]) -> Iterator[None]:
+    """Records each ATen call as a launch that moves its tensors whole. Large ones do not run."""
+    with mock.patch.object(private, "is_traced", lambda: False), _Aten(record):  # the eager path
+        yield
