@@ -53,7 +53,9 @@ def route_logits(inputs: LogitsInputs, options: Options) -> Any:
     real = _real(inputs.mask, logits)
     logits = torch.where(real, logits, 0)
     logs = F.logsigmoid(logits) if options.score == "sigmoid" else logits
-    probs = _softmax(logs)
+    top = logits.detach().amax(1, keepdim=True)
+    not_finite = top - top  # NaN for a token that a loss scaler must see
+    probs = _softmax(logs) + not_finite
     scores = logs.exp() if options.score == "sigmoid" else probs
 
     keys = logits.detach()
@@ -64,16 +66,15 @@ def route_logits(inputs: LogitsInputs, options: Options) -> Any:
     else:
         chosen = keys.argsort(dim=1, descending=True, stable=True)[:, :top_k]
 
-    top = logits.detach().amax(1, keepdim=True)
-    gate = urgency = scores.gather(1, chosen) + (top - top)  # NaN for a token that is not finite
+    gate = urgency = scores.gather(1, chosen) + not_finite
     if options.normalize and top_k > 1:
-        gate = _softmax(logs.gather(1, chosen)) + (top - top)
+        gate = _softmax(logs.gather(1, chosen)) + not_finite
     elif options.normalize:  # the divisor is a constant
         log_gate = logs.gather(1, chosen)
         if options.score == "softmax":
             own = torch.arange(experts, device=logs.device) == chosen
             log_gate = -torch.where(own, 0, logs - log_gate).logsumexp(1, keepdim=True)
-        gate = (log_gate - log_gate.detach()).exp() + (top - top)
+        gate = (log_gate - log_gate.detach()).exp() + not_finite
 
     expert, gate = torch.where(real, chosen, -1), torch.where(real, gate, 0)
     slots = _assign_slots(expert, gate, urgency.detach(), experts, options)
