@@ -65,11 +65,15 @@ class Op:
     def __call__(self, inputs: Any, options: Any) -> Any:
         """The outputs. Goes through the dispatcher, which takes host time, only if that matters.
 
-        An output that `describe` leaves out is None, or through the dispatcher empty.
+        An output that `describe` leaves out is None, or from a dispatched forward op empty.
         """
         if torch.compiler.is_compiling() or private.is_traced() or not _plain(inputs):
             found = self._overload(*inputs, *options)
-            return self.Outputs(found) if isinstance(found, Tensor) else self.Outputs(*found)
+            found = self.Outputs(found) if isinstance(found, Tensor) else self.Outputs(*found)
+            if self.backward is None:  # autograd would take an empty tensor for a gradient
+                present = self.describe(self.Inputs(*inputs), options)
+                found = found._replace(**{n: None for n in found._fields if n not in present})
+            return found
         if self._apply and (torch.is_grad_enabled() or private.in_forward_mode()):
             return self.Outputs._make(self._apply(options, *inputs))
         return self.Outputs._make(self._run(inputs, options))

@@ -38,8 +38,8 @@ class GivenChoices(NamedTuple):
 
 
 class Slots(NamedTuple):
+    gate: Tensor  # first, since `opcheck` adds every output to the first one in place
     expert: Tensor
-    gate: Tensor
     slot: Tensor
     token: Tensor
     counts: Tensor
@@ -229,6 +229,7 @@ class RouteChoicesBackward(Op):
         checks.tensor(
             "grad_gate", inputs.grad_gate, FP32, inputs.expert.shape, inputs.expert.device
         )
+        checks.dtype("dtype", options.dtype, KERNEL_FLOATS)
         return {"grad_given_gate": Blank(inputs.expert.shape, options.dtype)}
 
 
