@@ -14,7 +14,7 @@ WEIGHTS = {"router": "weight", "experts": "w_in"}
 
 
 def forward_hook(module, weight):
-    module.register_forward_hook(lambda module, args, output: -output)
+    module.register_forward_hook(lambda module, args, output: 2 * output)
 
 
 def forward_pre_hook(module, weight):
@@ -31,15 +31,15 @@ def backward_pre_hook(module, weight):
 
 def replaced_forward(module, weight):
     forward = module.forward
-    module.forward = lambda *args: -forward(*args)
+    module.forward = lambda *args: 2 * forward(*args)
 
 
 def subclassed(module, weight):
-    class Negated(type(module)):
+    class Doubled(type(module)):
         def forward(self, *args):
-            return -super().forward(*args)
+            return 2 * super().forward(*args)
 
-    module.__class__ = Negated
+    module.__class__ = Doubled
 
 
 def pruned(module, weight):

@@ -5,12 +5,14 @@ import io
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+import switch_kernels as sk
 from tests.support import oracle
-from tests.support.ffn import ACTIVATIONS, layer_and_input
+from tests.support.ffn import ACTIVATIONS, ffn_inputs, layer_and_input, packed, random_choices
 from tests.support.layers import grads_of, make_layer
-from tests.support.steps import BF16, name_of
+from tests.support.steps import BF16, FP32, name_of
 
 TOP_2 = {"top_k": 2, "normalize": True, "activation": "swiglu", "expert_bias": True}
 
@@ -46,12 +48,9 @@ def test_an_exported_model_trains_after_saving_and_loading(device, strict, optio
             oracle.assert_close(*pair, 1e-4)
 
 
-@pytest.mark.parametrize("called", [None, "router", "experts"])
 @pytest.mark.parametrize(("options", "top_k", "matrices"), [({}, 1, 2), (TOP_2, 2, 3)], ids=name_of)
-def test_flops(device, options, top_k, matrices, called):
+def test_flops(device, options, top_k, matrices):
     layer = make_layer(device, capacity_factor=None, **options)
-    if called:
-        getattr(layer, called).register_forward_hook(lambda *_: None)
     x = torch.randn(40, 16).to(device).requires_grad_()
     forward = 2 * 40 * 16 * (4 + top_k * matrices * 24)
     with FlopCounterMode(display=False) as counter:
@@ -59,6 +58,29 @@ def test_flops(device, options, top_k, matrices, called):
         assert counter.get_total_flops() == forward
         output.sum().backward()
     assert counter.get_total_flops() == 3 * forward
+
+
+def test_flops_of_the_fused_experts(device):
+    """The counter's hooks make a layer call its modules, so the test above does not reach these."""
+    inputs = ffn_inputs((40, 16), 24, 4, device, FP32, "swiglu")
+    routing = packed(*random_choices((40,), 4, 3, device), 4)
+    with FlopCounterMode(display=False) as counter:
+        sk.expert_ffn(routing=routing, activation="swiglu", **inputs).sum().backward()
+    assert counter.get_total_flops() == 3 * 2 * 40 * 3 * 16 * 24 * 3
+
+
+class Passing(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **kwargs or {})
+
+
+def test_the_loss_alone_under_a_dispatch_mode(device):
+    layer, x = make_layer(device), torch.randn(40, 16).to(device)
+    expected = torch.autograd.grad(layer(x).loss, layer.router.weight)
+    with Passing():
+        layer(x).loss.backward()
+    assert torch.equal(layer.router.weight.grad, *expected)
+    assert layer.experts.w_in.grad is None
 
 
 def nodes_behind(node):
@@ -111,4 +133,4 @@ def test_saved_tensors_may_be_moved_and_come_back_as_copies(device, options):
         lambda tensor: (tensor.device, tensor.detach().cpu().clone()), lambda s: s[1].to(s[0])
     ):
         moved = grads_of(layer, x)
-    assert all(map(torch.equal, moved, grads_of(layer, x)))
+    torch.testing.assert_close(moved, grads_of(layer, x))

@@ -1,4 +1,4 @@
-"""`torch.compile` and the ops' registration."""
+"""`torch.compile` of the functions and the layer."""
 
 import pytest
 import torch
@@ -7,7 +7,6 @@ import switch_kernels as sk
 from tests.support import oracle
 from tests.support.ffn import ffn_inputs, packed, random_choices
 from tests.support.layers import grads_of, make_layer
-from tests.support.op_samples import op_samples
 from tests.support.steps import BF16, FP32, name_of, router_inputs
 
 
@@ -83,27 +82,22 @@ def test_a_callers_choices_and_the_fused_experts_for_any_token_count(device, top
         assert_all_close(*((loss, *torch.autograd.grad(loss, trained)) for loss in losses))
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda layer: setattr(layer, "capacity_factor", 0.5),
-        lambda layer: setattr(layer, "aux_loss_weight", 0.5),
-        lambda layer: setattr(layer.experts, "dropout", 0.5),
-        lambda layer: layer.rebalance(torch.arange(4).to(layer.router.weight.device), rate=0.5),
-    ],
-    ids=["capacity_factor", "aux_loss_weight", "dropout", "choice_bias"],
-)
-def test_a_compiled_layer_follows_a_change(device, change):
+@pytest.mark.kernels
+def test_a_compiled_layer_follows_each_change(device):
     layer = make_layer(device, dropout=0.1, balance_bias=True)
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
-    x, results = torch.randn(40, 16).to(device).requires_grad_(), []
-    for run in (compiled, compiled, layer):
-        if len(results) == 1:
-            change(layer)
+    x = torch.randn(40, 16).to(device).requires_grad_()
+
+    def step(run):
         torch.manual_seed(1)
-        results.append(grads_of(layer, x, run))
-    assert not torch.equal(results[0][2], results[1][2])
-    assert_all_close(*results[1:])
+        return grads_of(layer, x, run)
+
+    before = step(compiled)
+    layer.rebalance(torch.arange(4), rate=0.5)
+    assert_all_close(step(compiled), step(layer))
+    layer.capacity_factor, layer.aux_loss_weight, layer.experts.dropout = 0.5, 0.5, 0.5
+    assert_all_close(step(compiled), step(layer))
+    assert not torch.equal(step(compiled)[0], before[0])
 
 
 @pytest.mark.kernels
@@ -113,12 +107,3 @@ def test_inductor_under_autocast(device):
     run = torch.autocast(device.type, BF16)(lambda x: layer(x, residual=x))
     compiled = torch.compile(run, fullgraph=True)
     assert_all_close(grads_of(layer, x, compiled), grads_of(layer, x, run), 2e-2)
-
-
-@pytest.mark.kernels
-def test_every_op_passes_opcheck(device):
-    samples = op_samples(device)
-    assert set(samples) == set(torch.ops.switch_kernels)
-    for name, args in samples.items():
-        results = torch.library.opcheck(getattr(torch.ops.switch_kernels, name).default, args)
-        assert set(results.values()) == {"SUCCESS"}

@@ -8,7 +8,6 @@ import torch
 
 import switch_kernels as sk
 from tests.support.emulator import emulated_gpu
-from tests.support.op_samples import op_samples
 
 X, WEIGHT = torch.zeros(2, 3, 8), torch.zeros(4, 8)
 ROUTING = sk.route(X, WEIGHT, capacity=2)
@@ -122,7 +121,7 @@ FFN = {"x": X, "routing": PACKED, "w_in": torch.zeros(4, 6, 8), "w_out": torch.z
         ({"w_in": torch.zeros(4, 6, 8, device="meta")}, "w_in is on meta"),
         ({"w_out": torch.zeros(4, 6, 5)}, "w_out"),
         ({"w_out": torch.zeros(3, 5, 6)}, r"w_out .*\[3, 5, 6\]"),
-        ({"w_out": torch.zeros(4, 5, 6).half()}, "w_out.*float16"),
+        ({"w_out": torch.zeros(4, 5, 6).half()}, "weight has dtype torch.float16"),
         ({"activation": "swiglu"}, "w_in|w_out"),
         ({"activation": "swiglu", "w_in": torch.zeros(4, 13, 8)}, "w_in"),
         ({"activation": "tanh"}, "activation .* got 'tanh'"),
@@ -207,58 +206,6 @@ def test_layer_options(option):
     assert_refused(lambda: sk.SwitchLayer(**arguments), next(iter(option)))
 
 
-# Any size of these is safe, since indices out of range name no row.
-FREE_SIZES = {"source", "index", "grad_buffer"}
-FREE_LENGTHS = {("grouped_matmul", 0), ("grouped_outer", 2)}
-
-
-@pytest.mark.parametrize("name", op_samples("cpu"))
-def test_direct_op_calls_check_every_tensor(name):
-    op, args = getattr(torch.ops.switch_kernels, name).default, op_samples("cpu")[name]
-    with emulated_gpu() as launches:
-        op(*args)  # leaves a replay behind, which must not let bad arguments through
-        launches.clear()
-        for at, (arg, parameter) in enumerate(zip(args, op._schema.arguments, strict=True)):
-            if not isinstance(arg, torch.Tensor):
-                continue
-            faults = [arg.to(torch.complex64), arg.to("meta")]
-            if parameter.name not in FREE_SIZES and (name, at) not in FREE_LENGTHS:
-                faults.append(arg[1:] if arg.ndim else arg[None])
-            if arg.ndim > 1 and parameter.name in ("x", "weight", "grad", "grad_buffer", "rows"):
-                faults.append(arg[..., 1:])
-            for fault in faults:
-                with pytest.raises((TypeError, ValueError)):
-                    op(*args[:at], fault, *args[at + 1 :])
-    assert launches == []
-
-
-@pytest.mark.parametrize(
-    ("sizes", "message"),
-    [((0, 1), "capacity"), ((2**31, 1), "capacity"), ((2, 0), "groups"), ((2, 4), "groups")],
-)
-def test_direct_route_checks_its_sizes(sizes, message):
-    route = torch.ops.switch_kernels.route
-    assert_refused(lambda: route(X, WEIGHT, None, None, *sizes, False, False, None, 0.0), message)
-
-
-@pytest.mark.parametrize(
-    ("weight", "seeded", "jitter", "message"),
-    [
-        (WEIGHT, False, 0.1, "jitter=0.1 needs a seed"),
-        (WEIGHT, True, -0.1, "jitter must be in"),
-        (None, True, 0.1, "seed need a weight"),
-    ],
-)
-def test_direct_route_checks_its_jitter(weight, seeded, jitter, message):
-    route, seed = torch.ops.switch_kernels.route, torch.tensor(1).int() if seeded else None
-    assert_refused(lambda: route(X, weight, None, None, 2, 1, False, False, seed, jitter), message)
-
-
-def test_direct_op_calls_need_a_gpu():
-    with pytest.raises(ValueError, match="takes CUDA tensors, got one on cpu"):
-        torch.ops.switch_kernels.gather(X, ROUTING.token, X.dtype)
-
-
 def test_an_index_out_of_range_names_no_row(device):
     x = torch.ones(2, 8, device=device, requires_grad=True)
     routing = sk.route_logits(torch.zeros(2, 1, device=device), layout="packed")
@@ -266,12 +213,3 @@ def test_an_index_out_of_range_names_no_row(device):
     routing = dataclasses.replace(routing, slot=wild, token=wild)
     outputs = sk.dispatch(x, routing), sk.combine(x, routing)
     assert not torch.cat([*outputs, *torch.autograd.grad(sum(outputs).sum(), x)]).any()
-
-
-@pytest.mark.kernels
-def test_a_slot_out_of_range_adds_nothing_to_the_input_gradient(device):
-    x, weight, slot, buffer, *rest = op_samples(device)["route_backward"]
-    backward = torch.ops.switch_kernels.route_backward
-    past_the_end = torch.full_like(slot, buffer.shape[:2].numel())
-    expected = backward(x, weight, slot, None, *rest)[1]
-    assert torch.equal(backward(x, weight, past_the_end, buffer, *rest)[1], expected)

@@ -165,7 +165,7 @@ def test_strides_and_alignment(device, lay_out):
 
 
 def test_tensors_with_stride_zero(device):
-    inputs, *rest = small(device, BF16, bias=True)
+    inputs, *rest = small(device, FP32, bias=True)
     inputs = {
         name: tensor.detach()[:1].expand_as(tensor).requires_grad_()
         for name, tensor in with_residual(inputs).items()

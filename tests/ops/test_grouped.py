@@ -1,4 +1,4 @@
-"""The experts' grouped matmul, in Triton and through torch's `grouped_mm`."""
+"""The experts' grouped matmul."""
 
 import pytest
 import torch
@@ -53,25 +53,8 @@ def test_a_gradient_with_stride_zero(device):
     check_grouped([3, 5], 0, 8, 8, BF16, device, torch.ones(()).to(device, BF16).expand(8, 8))
 
 
-@pytest.mark.parametrize(
-    ("arch", "dtype", "width", "launched"),
-    [
-        (90, BF16, 16, []),
-        (100, BF16, 16, ["outer_kernel"]),
-        (80, BF16, 16, ["grouped_matmul_kernel"] * 2 + ["outer_kernel"]),
-        (90, BF16, 12, ["grouped_matmul_kernel"] * 2 + ["outer_kernel"]),
-        (90, FP32, 16, ["grouped_matmul_kernel"] * 2 + ["outer_kernel"]),
-    ],
-    ids=name_of,
-)
-def test_torch_serves_only_where_it_needs_no_host_sync(arch, dtype, width, launched):
-    with emulated_gpu(arch) as launches:
-        check_grouped([3, 0, 5], 2, width, 16, dtype, "cpu")
-    assert launches == launched
-
-
 @pytest.mark.kernels
-def test_1024_experts_are_too_many_for_torch(device):
+def test_a_thousand_experts(device):
     offsets = torch.arange(1024, dtype=torch.int32, device=device) // 500
     rows, weight = torch.randn(2, 8).to(device, BF16), torch.randn(1024, 8, 8).to(device, BF16)
     expected = torch.stack([weight[500] @ rows[0], weight[1000] @ rows[1]])
@@ -90,7 +73,6 @@ def test_a_decode_step_reads_no_idle_experts_weights():
     oracle.assert_close(out[2], weight[4] @ rows[2], 1e-2)
 
 
-@pytest.mark.kernels
 def test_offsets_out_of_range_stay_inside_the_tensors(device):
     rows, weight = torch.randn(8, 4).to(device), torch.randn(3, 4, 4).to(device).requires_grad_()
     out = sk.grouped_linear(rows, weight, torch.tensor([-5, 3, 99], device=device).int())

@@ -88,6 +88,14 @@ def test_hard_rows_take_distinct_experts_in_range(device, score, biased):
 
 
 @pytest.mark.parametrize("score", SCORES)
+@pytest.mark.parametrize("row", [[0, INF, 0, 1, 0], [0, NAN, 0, 1, 0], [-INF] * 5])
+def test_the_aux_loss_shows_a_non_finite_token_even_if_it_is_dropped(device, score, row):
+    logits = torch.tensor([[2.0, 1, 0, 1, 0], row], device=device)
+    routing = sk.route_logits(logits, top_k=3, score=score, capacity=1)
+    assert routing.aux_loss.isnan()
+
+
+@pytest.mark.parametrize("score", SCORES)
 @pytest.mark.parametrize("top_k", [1, 3])
 def test_no_choice_bias_opens_a_closed_expert(device, score, top_k):
     logits = torch.randn(40, 5).to(device)
