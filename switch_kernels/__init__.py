@@ -15,7 +15,9 @@ from switch_kernels.functional import (
     route_choices,
     route_logits,
 )
+from switch_kernels.nn.collect import collect
 from switch_kernels.nn.layer import SwitchLayer, SwitchOutput
+from switch_kernels.nn.mlp import SwitchMLP
 from switch_kernels.options import expert_capacity
 from switch_kernels.report import RoutingReport, routing_report
 from switch_kernels.routing import Routing
@@ -26,7 +28,9 @@ __all__ = [
     "Routing",
     "RoutingReport",
     "SwitchLayer",
+    "SwitchMLP",
     "SwitchOutput",
+    "collect",
     "combine",
     "dispatch",
     "expert_capacity",

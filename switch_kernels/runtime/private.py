@@ -1,9 +1,9 @@
 """Every use of torch's private API. Each stands in for a public call that is missing or slow."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import chain
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -14,6 +14,8 @@ from torch.nn.modules import module as _module
 from torch.utils import _pytree as pytree
 
 __all__ = ["pytree"]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 TRACING_TENSORS = (FakeTensor, FunctionalTensor)
 
@@ -54,6 +56,51 @@ def any_hooks(modules: Iterable[nn.Module]) -> bool:
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """The module's table of parameters. `Module.parameters` takes microseconds."""
     return module._parameters
+
+
+def unpack_hooks() -> tuple[object, ...]:
+    """The unpack hook of each open `saved_tensors_hooks` block, innermost first."""
+    autograd, pairs = torch._C._autograd, []
+    while pair := autograd._top_saved_tensors_default_hooks(True):  # only the top can be read
+        pairs.append(pair)
+        autograd._pop_saved_tensors_default_hooks()
+    for pair in reversed(pairs):
+        autograd._push_saved_tensors_default_hooks(*pair)
+    return tuple(unpack for _, unpack in pairs)
+
+
+def in_autograd_function() -> bool:
+    """Whether a Function's forward is running. Unlike `no_grad`, it stops forward-mode AD too."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def was_written(tensor: torch.Tensor) -> bool:
+    """Whether any op has changed the tensor in place since it was allocated."""
+    return not tensor.is_inference() and tensor._version > 0
+
+
+def backward_pass() -> int | None:
+    """The number of the backward pass that this thread is running, if any."""
+    task = torch._C._current_graph_task_id()
+    return None if task < 0 else task
+
+
+def never_compiled(function: Function) -> Function:
+    """Keeps torch.compile from starting in `function` or below, without importing the compiler."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def plain_results() -> Any:
+    """A context in which ops on tensor subclasses return plain tensors, also in compiled code."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def is_under_fsdp(module: nn.Module) -> bool:
+    """Whether the module is part of an FSDP unit."""
+    return getattr(module, "_is_fsdp_managed_module", False)
 
 
 def register_named_tuple(kind: type) -> None:
