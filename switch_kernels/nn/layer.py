@@ -1,6 +1,6 @@
 """The Switch layer as an `nn.Module`."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from switch_kernels import checks
 from switch_kernels.functional import combine, dispatch, expert_ffn, kernels, saves
 from switch_kernels.interface import common_dtype
+from switch_kernels.nn.dense import upcycle
 from switch_kernels.nn.experts import Experts
 from switch_kernels.nn.plain import is_plain
 from switch_kernels.nn.router import Router
@@ -27,6 +28,8 @@ from switch_kernels.options import (
 )
 from switch_kernels.routing import Routing, routing_of
 from switch_kernels.runtime import private
+
+Layer = TypeVar("Layer", bound="SwitchLayer")
 
 
 class SwitchOutput(NamedTuple):
@@ -131,6 +134,24 @@ class SwitchLayer(nn.Module):
         biases = {"bias": router_bias, "balance_bias": checks.flag("balance_bias", balance_bias)}
         self.router = Router(d_model, num_experts, **biases, **place)
         self.experts = experts
+
+    @classmethod
+    def from_dense(
+        cls: type[Layer],
+        w_in: Tensor,
+        w_out: Tensor,
+        num_experts: int,
+        *,
+        b_in: Tensor | None = None,
+        b_out: Tensor | None = None,
+        **layer_options: Any,
+    ) -> Layer:
+        """A layer with a copy of one MLP's `[out, in]` weights in every expert, and a new router.
+
+        It defaults to `normalize=True` and `capacity_factor=None`, so that it computes what the MLP
+        did, given its `activation`. For swiglu, `w_in` is `torch.cat([gate, up])`.
+        """
+        return upcycle(cls, Weights(w_in, w_out, b_in, b_out), num_experts, layer_options)
 
     def reset_parameters(self) -> None:
         """Draws new weights, for custom experts through their own `reset_parameters` methods."""
