@@ -4,6 +4,8 @@ from typing import TypeVar
 
 from torch import nn
 
+from switch_kernels.hf.router_loss import add_router_loss as add_router_loss
+
 Model = TypeVar("Model", bound=nn.Module)
 
 _OLDEST = "5.18"  # 5.0 to 5.17 do not enforce expert capacity, and 4.x has other blocks
