@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 
 COMMANDS = {
@@ -16,6 +17,8 @@ COMMANDS = {
 
 def main(argv: list[str]) -> int:
     name, *rest = argv if argv and argv[0] in COMMANDS else ["compare", *argv]
+    # So that looking for a GPU does not start CUDA, which forked workers could then not use.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     module = importlib.import_module(COMMANDS[name])
     others = f"The commands of `python -m bench` are {', '.join(COMMANDS)}."
     parser = argparse.ArgumentParser(

@@ -71,7 +71,7 @@ class Profile(NamedTuple):
 
 
 class Note(NamedTuple):
-    """Why a contender was not timed. Its `kind` is "missing", "too large" or "failed"."""
+    """Why a contender was not timed: "missing", "too large", "skipped" or "failed"."""
 
     contender: str
     where: str

@@ -103,7 +103,10 @@ def machine(results: Results) -> str:
 
 
 def not_timed(results: Results) -> str:
-    return "\n".join(f"- {n.contender} ({n.where}): {n.kind}: {n.reason}" for n in results.notes)
+    places: dict[str, list[str]] = {}
+    for contender, where, kind, reason in results.notes:
+        places.setdefault(f"{contender}, {kind}: {reason}", []).append(where)
+    return "\n".join(f"- {what} ({'; '.join(where)})" for what, where in places.items())
 
 
 def profiles(results: Results) -> str:

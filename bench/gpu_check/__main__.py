@@ -1,6 +1,7 @@
 """Builds, tests, sanitizes and benchmarks in under seven minutes. Installs nothing."""
 
 import argparse
+import importlib.util
 import os
 import shlex
 import shutil
@@ -27,6 +28,14 @@ def unpack() -> None:
     os.environ["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
 
 
+def keep_bytecode() -> None:
+    """Without bytecode, each process would compile the source of every package that it imports."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    torch = importlib.util.find_spec("torch")
+    if torch and torch.cached and not Path(torch.cached).exists():  # its folder may be read-only
+        os.environ.setdefault("PYTHONPYCACHEPREFIX", str(ROOT / "build" / "bytecode"))
+
+
 def main() -> int:
     names = [name for each in rounds(ROOT, [], []) for name in each.stages]
     parser = argparse.ArgumentParser("python -m bench.gpu_check", description=__doc__)
@@ -38,6 +47,7 @@ def main() -> int:
     if unknown := set(args.stages) - set(names):
         parser.error(f"unknown stages: {', '.join(unknown)}")
     unpack()
+    keep_bytecode()
     verdicts: list[Verdict] = []
     with tempfile.TemporaryDirectory() as temporary:
         folder, chosen = Path(temporary), []

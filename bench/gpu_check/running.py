@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bench import ROOT
-from bench.gpu_check.stages import Round, Stage
+from bench.gpu_check.stages import SECONDS, Round, Stage
 
 _GRACE_SECONDS = 2  # after an interrupt, for pytest to print its totals
 
@@ -25,7 +25,7 @@ class Verdict(NamedTuple):
 
 
 class _Running:
-    def __init__(self, name: str, stage: Stage, folder: Path) -> None:
+    def __init__(self, name: str, stage: Stage, folder: Path, seconds: float) -> None:
         self.name, self.start, self.log = name, time.monotonic(), folder / f"{name}.log"
         self.failures: list[str] = []
         self.processes: list[subprocess.Popen[bytes]] = []
@@ -35,7 +35,7 @@ class _Running:
                 try:
                     self.processes.append(
                         subprocess.Popen(
-                            command,
+                            [f"{seconds:.0f}" if word == SECONDS else word for word in command],
                             cwd=ROOT,
                             env=env,
                             stdout=file,
@@ -67,7 +67,9 @@ class _Running:
 
 
 def _run_round(stages: dict[str, Stage], folder: Path, deadline: float) -> Iterator[Verdict]:
-    started = [_Running(name, stage, folder) for name, stage in stages.items()]
+    started = [
+        _Running(name, stage, folder, deadline - time.monotonic()) for name, stage in stages.items()
+    ]
     waiting, late = list(started), False
     try:
         while waiting and time.monotonic() < deadline + _GRACE_SECONDS:
@@ -90,7 +92,7 @@ def _run_round(stages: dict[str, Stage], folder: Path, deadline: float) -> Itera
 def run_rounds(rounds: list[Round], folder: Path, seconds: float) -> Iterator[Verdict]:
     """A round may use the time that later ones are not owed, and a vital one all of it."""
     end, owed = time.monotonic() + seconds, sum(each.seconds for each in rounds)
-    scale = min(1, seconds / owed)
+    scale = seconds / owed
     for share, stages in rounds:
         owed -= share
         vital = any(stage.vital for stage in stages.values())

@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+SECONDS = "SECONDS"  # in a command, stands for the time that its stage has
+
 
 class Stage(NamedTuple):
     """Commands that run side by side. If a `vital` stage fails, nothing later can work."""
@@ -38,14 +40,17 @@ def rounds(folder: Path, gpus: list[str], bench_options: list[str]) -> list[Roun
         return [sys.executable, *words.split(), *more]
 
     def bench(name: str, *options: str) -> dict[str, Stage]:
-        command = python("-m bench --profile --out", str(folder / f"{name}.json"), *options)
+        command = python(
+            f"-m bench --profile --limit {SECONDS} --out", str(folder / f"{name}.json"), *options
+        )
         return {name: Stage([command], {})}
 
     architectures = {"TORCH_CUDA_ARCH_LIST": ";".join(sorted(set(gpus)) or ["9.0"])}
-    build = Stage([python("setup.py -q build_ext --inplace")], architectures, vital=True)
+    commands = [python("setup.py -q build_ext --inplace"), python("-m bench.gpu_check.imports")]
+    build = Stage(commands, architectures, vital=True)
     first = (
         "--suites layer routing --cases base-8 base-8:swiglu --need-peers "
-        "--contenders switch_kernels composed transformers-grouped megatron"
+        "--contenders switch_kernels transformers-grouped"
     )
     pytest = "-m pytest --gpu -q --tb=short -rN -p bench.gpu_check.failures"
     workers = max(1, min(16, os.cpu_count() or 1) - 3)
@@ -65,8 +70,8 @@ def rounds(folder: Path, gpus: list[str], bench_options: list[str]) -> list[Roun
         "nccl": Stage([python(f"{torchrun} -m tests.distributed.on_gpus")], {}),
     }
     return [
-        Round(30, {"build": build}),
-        Round(50, bench("first", *first.split())),
-        Round(130, checks),
-        Round(200, bench("bench", *(bench_options or ["--need-peers"]))),
+        Round(20, {"build": build}),
+        Round(65, bench("first", *first.split())),
+        Round(110, checks),
+        Round(215, bench("bench", *(bench_options or ["--need-peers"]))),
     ]

@@ -38,9 +38,9 @@ LAYERS: dict[str, type[LayerContender]] = {
     "transformers-grouped": GroupedExperts,
     "transformers-batched": BatchedExperts,
     "te-grouped": TEGroupedLayer,
-    f"padded{COMPILED}": PaddedLayer,
     "liger": Liger,
     "sonicmoe": SonicExperts,
+    f"padded{COMPILED}": PaddedLayer,
 }
 BLOCKS: dict[str, type[LayerContender]] = {
     OURS: PatchedBlock,

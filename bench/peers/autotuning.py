@@ -1,4 +1,4 @@
-"""Runs the peers' Triton autotuners over all their configs, in less time than Triton takes.
+"""Runs the peers' Triton autotuners in less time than Triton takes.
 
 Triton compiles the configs one after another, and then times each for 125 ms. Here several
 processes compile a share each beforehand, and a config is timed for a few milliseconds.
@@ -13,6 +13,7 @@ import torch
 
 _MILLISECONDS, _MOST_SAMPLES = 2.0, 5
 
+try_all_configs = False
 _all_configs: dict[Any, list[Any]] = {}
 _share: slice | None = None
 
@@ -47,13 +48,13 @@ def _restart(tuner: Any) -> None:
     tuner.cache.clear()
 
 
-def adopt(module: ModuleType) -> None:
-    """Takes over the autotuners that a peer's module defines."""
+def adopt(module: ModuleType, is_likely: Callable[[Any], bool] = bool) -> None:
+    """Takes over the autotuners of a peer's module. They try the configs that may well win."""
     from triton.runtime import Autotuner
 
     for tuner in vars(module).values():
         if isinstance(tuner, Autotuner) and tuner not in _all_configs:
-            _all_configs[tuner] = tuner.configs
+            _all_configs[tuner] = [c for c in tuner.configs if try_all_configs or is_likely(c)]
             _restart(tuner)
 
 

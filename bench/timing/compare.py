@@ -7,23 +7,24 @@ import itertools
 import os
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from bench import tables
+from bench import STARTED, tables
 from bench.cases import ACTIVATIONS, CASES, PRECISIONS, parse_case, random_cases
 from bench.peers import COMPILED
 from bench.results import OWN, Results
+from bench.timing.crew import Crew
 from bench.timing.runner import Outcome, Runner, failure
 from bench.timing.suites import SUITES, Task
-from bench.timing.workers import Relay, Worker, WorkerLost, compile_in_parallel
+from bench.timing.workers import preload
 
 _QUICK_CASES, _QUICK_SUITES = "decode small", ("routing", "layer")
 _OPTIONAL = "sonicmoe"  # `make peers` cannot install it
-_CONTEXT_BYTES = 1e9  # what a process takes on the GPU before it holds any tensor
+_COMPILING = 0.58  # the share of the time that compiling ahead may take
+_CLOSING_SECONDS = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--need-peers", action="store_true", help="fail if a peer is missing, or none is timed")
     add("--seconds", type=float, default=0.05, help="of samples for each figure")
     add("--workers", type=int, help="that compile (default: the cores; without a GPU, none)")
-    add("--compile-limit", type=float, default=120, help="seconds for compiling ahead")
+    add("--all-configs", action="store_true", help="let Liger's autotuners try every config")
+    add("--limit", type=float, default=86400, help="seconds for the run; later tasks are skipped")
     add("--contender-limit", type=float, default=60, help="seconds for a contender on a case")
     add("--out", type=Path, default=Path("results/bench.json"))
 
@@ -68,58 +70,66 @@ def plan(args: argparse.Namespace, on_gpu: bool) -> list[Task]:
             case = shape.but(*words) if suite.has_experts else shape.but(*words, "relu")
             case = case if on_gpu else case.shrunk()
             tasks += [Task(title, case, name) for name in names if suite.serves(name, case)]
-    return list(dict.fromkeys(tasks))
+    return sorted(dict.fromkeys(tasks), key=lambda task: task.can_wait)
 
 
-def _compile_ahead(tasks: list[Task], args: argparse.Namespace, count: int) -> None:
-    needed = list(dict.fromkeys(each for task in tasks for each in task.compile_tasks()))
-    start, memory = time.monotonic(), 8e9
-    workers = [Worker(functools.partial(Runner, 0)) for _ in needed[:count]]
-    if torch.cuda.is_available():
-        total = torch.cuda.get_device_properties().total_memory
-        memory = total - _CONTEXT_BYTES * (len(workers) + 2)
-    done = list(compile_in_parallel(needed, workers, memory, args.compile_limit))
-    print(f"Compiled for {len(done)} of {len(needed)} tasks in {time.monotonic() - start:.0f} s")
+def _log(task: Task, outcome: Outcome) -> None:
+    said = [f"{row.microseconds:.1f} µs {row.mode}" for row in outcome.rows[:2]]
+    said += [f"{note.kind.upper()}: {note.reason}" for note in outcome.notes]
+    phases = ", ".join(f"{name} {seconds:.1f}" for name, seconds in outcome.seconds.items())
+    clock, verb = time.monotonic() - STARTED, "compiled " * bool(task.share)
+    print(f"[{clock:3.0f} s] {verb}{task}", *said, f"({phases})", sep="  ", flush=True)
+
+
+class _InProcess:
+    """Stands in for a `Crew`."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.machine, self._run = runner.machine, runner.run
+
+    def run(self, task: Task, deadline: float) -> Outcome:
+        return self._run(task)
 
 
 @contextlib.contextmanager
-def _runner(tasks: list[Task], args: argparse.Namespace) -> Iterator[Callable[..., Any]]:
-    """Yields what calls a `Runner`'s method, here or in another process."""
-    cores = (os.cpu_count() or 1) * torch.cuda.is_available()
-    count = min(cores, 32) if args.workers is None else args.workers
+def _runner(tasks: list[Task], args: argparse.Namespace, end: float) -> Iterator[Crew | _InProcess]:
+    cores = min(32, os.cpu_count() or 1) * torch.cuda.is_available()
+    count = cores if args.workers is None else args.workers
+    make_runner = functools.partial(Runner, args.seconds, args.all_configs)
     if not count:
-        runner = Runner(args.seconds)
-        yield lambda method, *arguments: getattr(runner, method)(*arguments)
+        yield _InProcess(make_runner())
         return
-    make_runner = functools.partial(Runner, args.seconds)
-    with contextlib.closing(Relay(make_runner, args.contender_limit)) as relay:
-        _compile_ahead(tasks, args, count)
-        yield relay.call
+    preload(inductor=any(task.is_compiled for task in tasks))
+    count = min(count, len({each for task in tasks for each in task.compile_tasks()}))
+    with contextlib.closing(Crew(make_runner, count, args.contender_limit)) as crew:
+        now = time.monotonic()
+        print(f"[{now - STARTED:3.0f} s] {count} workers, started by {crew.start}", flush=True)
+        for task, outcome in crew.compile(tasks, now + _COMPILING * (end - now)):
+            _log(task, outcome)
+        yield crew
 
 
 def main(args: argparse.Namespace) -> int:
-    tasks = plan(args, torch.cuda.is_available())
+    tasks, end = plan(args, torch.cuda.is_available()), STARTED + args.limit - _CLOSING_SECONDS
     # Last, because the profiler can slow the launches that follow it.
-    profiles = [t._replace(profile=True) for t in tasks if args.profile and t.contender in OWN]
-    with _runner(tasks, args) as call:
-        results, missing = Results(call("machine")), set()
-        for task in tasks + [task for task in profiles if task.suite != "ops"]:
-            if task.contender in missing:
-                continue
-            start = time.monotonic()
-            try:
-                outcome = call("run", task)
-            except WorkerLost as error:
-                outcome = Outcome(notes=[failure(task, str(error))])
-            missing |= {note.contender for note in outcome.notes if note.kind == "missing"} - OWN
-            results.rows += outcome.rows
-            results.profiles += outcome.profiles
-            results.notes += outcome.notes
-            results.save(args.out)
-            said = [f"{row.microseconds:.1f} µs {row.mode}" for row in outcome.rows[:2]]
-            said += [f"{note.kind.upper()}: {note.reason}" for note in outcome.notes]
-            print(f"[{time.monotonic() - start:4.1f} s] {task}", *said, sep="  ", flush=True)
-    print(f"\n{tables.full_report(results)}\nWrote {args.out}")
-    ours_failed = any(note.contender in OWN and note.kind != "too large" for note in results.notes)
+    ours = [task for task in tasks if task.contender in OWN and task.suite != "ops"]
+    profiles = [task._replace(profile=True) for task in ours if args.profile]
+    with _runner(tasks, args, end) as runner:
+        results, missing = Results(runner.machine()), set()
+        for task in tasks + profiles:
+            if time.monotonic() > end:
+                late = failure(task, "the run was out of time", "skipped")
+                results.notes += [] if task.profile or task.contender in missing else [late]
+            elif task.contender not in missing:
+                outcome = runner.run(task, end)
+                missing |= {n.contender for n in outcome.notes if n.kind == "missing"} - OWN
+                results.rows += outcome.rows
+                results.profiles += outcome.profiles
+                results.notes += outcome.notes
+                results.save(args.out)
+                _log(task, outcome)
+        results.save(args.out)
+        print(f"\n{tables.full_report(results)}\nWrote {args.out}", flush=True)
+    ours_failed = any(n.contender in OWN and n.kind in ("failed", "missing") for n in results.notes)
     lacks_peers = bool(missing - {_OPTIONAL}) or all(row.contender in OWN for row in results.rows)
     return int(not results.rows or ours_failed or (args.need_peers and lacks_peers))

@@ -1,6 +1,7 @@
 """Carries out tasks in this process, and keeps a case's data for its next contender."""
 
 import gc
+import time
 import traceback
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,7 @@ from bench.peers import autotuning
 from bench.results import Machine, Note, Profile, Row
 from bench.timing.layers import LayerData
 from bench.timing.profile import kernel_times
-from bench.timing.suites import SUITES, Task
+from bench.timing.suites import FIRST_CONFIG, SUITES, Task
 from bench.timing.timer import CannotCapture, make_timer
 from bench.timing.workloads import Job, RoutingData
 
@@ -23,6 +24,12 @@ class Outcome:
     rows: list[Row] = field(default_factory=list)
     profiles: list[Profile] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=dict)  # of each phase
+    _lap: float = field(default_factory=time.monotonic)
+
+    def end_phase(self, name: str) -> None:
+        start, self._lap = self._lap, time.monotonic()
+        self.seconds[name] = self.seconds.get(name, 0) + self._lap - start
 
 
 def failure(task: Task, reason: str, kind: str = "failed") -> Note:
@@ -42,10 +49,16 @@ def _explain(task: Task, error: Exception) -> Note:
 class Runner:
     """`seconds` of samples go into each figure."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, all_configs: bool = False) -> None:
+        autotuning.try_all_configs = all_configs
         self.timer = make_timer(seconds)
         self.data: Any = None
         self.tuned_for: Any = None
+
+    def memory(self) -> float:
+        """The bytes that tasks side by side may share."""
+        self.check_device()
+        return torch.cuda.mem_get_info()[1] if self.timer.device.type == "cuda" else 32e9
 
     def machine(self) -> Machine:
         with self.timer.context():
@@ -58,7 +71,8 @@ class Runner:
 
     def release(self) -> None:
         self.data = None
-        gc.collect()  # compiled functions hold tensors in cycles
+        if self.timer.device.type == "cuda" and torch.cuda.memory_allocated() > 2**29:
+            gc.collect()  # slow, but compiled functions can hold tensors in cycles
         torch.cuda.empty_cache()
 
     def _prepare(self, task: Task) -> None:
@@ -71,7 +85,8 @@ class Runner:
         if not (isinstance(self.data, kind) and self.data.case == case):
             self.release()
             torch.manual_seed(0)
-            options = {"checked": not (task.share or task.profile)} if has_experts else {}
+            checked = task.share in (None, FIRST_CONFIG) and not task.profile
+            options = {"checked": checked} if has_experts else {}
             self.data = kind(case, self.timer.device, **options)
 
     def _rows(self, task: Task, job: Job, outcome: Outcome) -> None:
@@ -97,7 +112,9 @@ class Runner:
                 torch._dynamo.config.patch(recompile_limit=256),
             ):
                 self._prepare(task)
+                outcome.end_phase("data")
                 for job in SUITES[task.suite].jobs(task.contender, self.data):
+                    outcome.end_phase("compile and check")
                     if task.share:
                         job.calls[0]()
                     elif task.profile:
@@ -106,8 +123,11 @@ class Runner:
                         outcome.profiles.append(Profile(*names, times))
                     else:
                         self._rows(task, job, outcome)
+                    outcome.end_phase("run")
         except Exception as error:
             outcome.notes.append(_explain(task, error))
+            outcome.end_phase("error")
+        job = None  # type: ignore[assignment]  # it holds the case's tensors
         if task.share:
             self.release()  # other processes need the memory
         return outcome

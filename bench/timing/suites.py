@@ -5,10 +5,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from bench.cases import PRECISIONS, Case
-from bench.peers import BLOCKS, LAYERS, ROUTERS
+from bench.peers import BLOCKS, COMPILED, LAYERS, ROUTERS
 from bench.results import OURS
 from bench.timing.layers import block_jobs, layer_jobs
 from bench.timing.workloads import Job, op_jobs, routing_jobs
+
+FIRST_CONFIG = (0, sys.maxsize)  # as a task's share
+_HEADLINE = "base-8 base-8:swiglu olmoe mid-64 decode qwen3-decode mixtral"
 
 
 class Suite(NamedTuple):
@@ -31,9 +34,8 @@ SUITES = {
         layer_jobs,
         LAYERS,
         [*LAYERS],
-        "base-8 base-8:gelu base-8:swiglu base-8:autocast base-8:swiglu:autocast "
-        "mid-64 mid-64:swiglu mid-64:autocast olmoe mixtral qwen3-decode decode "
-        "small base-128 base-128:swiglu ragged wide",
+        f"{_HEADLINE} base-8:autocast mid-64:swiglu base-8:gelu base-128 small ragged "
+        "base-8:swiglu:autocast mid-64:autocast base-128:swiglu wide",
         has_experts=True,
     ),
     "routing": Suite(
@@ -67,6 +69,17 @@ class Task(NamedTuple):
         return f"{self.suite}: {self.case.label}: {self.contender}"
 
     @property
+    def is_compiled(self) -> bool:
+        return self.contender.endswith(COMPILED)
+
+    @property
+    def can_wait(self) -> bool:
+        """Whether it should be among the first to go when time is short."""
+        if self.suite == "layer":
+            return self.case.label not in _HEADLINE.split()
+        return self.contender == f"megatron{COMPILED}" and self.case.label != "base-8"
+
+    @property
     def memory(self) -> int:
         """Roughly the most bytes that it holds at once."""
         case, size = self.case, PRECISIONS[self.case.precision][0].itemsize
@@ -78,12 +91,12 @@ class Task(NamedTuple):
 
     def compile_tasks(self) -> list["Task"]:
         """Tasks that fill the compilers' caches for this one."""
-        suite = SUITES[self.suite]
+        suite, self = SUITES[self.suite], self._replace(profile=False)
         if not suite.has_experts:
             return [self._replace(share=(0, 1))]
         kind = suite.contenders[self.contender]
         # One config at full size reaches the kernels that have no autotuner.
-        first = [self._replace(share=(0, sys.maxsize))] if kind.shares > 1 else []
+        first = [self._replace(share=FIRST_CONFIG)] if kind.shares > 1 else []
         return first + [
             self._replace(case=case, share=(index, kind.shares))
             for case in kind.compiles_like(self.case)

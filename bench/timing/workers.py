@@ -1,29 +1,45 @@
-"""Runs tasks in other processes, so that compiling is parallel and a crash or hang is survived."""
+"""A `Runner` in a process of its own, so that compiling is parallel and a crash is survived."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
-import time
-from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection, wait
+import warnings
+from collections.abc import Callable
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from bench.timing.runner import Runner
-from bench.timing.suites import Task
-
-_START_SECONDS = 120
 
 
 class WorkerLost(RuntimeError):
     """The process died or ran out of time."""
 
 
+def preload(inductor: bool) -> None:
+    """Does once what every forked worker would do. Nothing here may start CUDA."""
+    # Otherwise Inductor moves Triton's cache, and starts a pool of compilers in each process.
+    os.environ.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton" / "cache"))
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    import torch._dynamo
+    from triton.runtime.cache import triton_key
+
+    triton_key()
+    if inductor:
+        import torch._inductor.compile_fx
+
+        torch._inductor.codecache.torch_key()
+    gc.freeze()
+
+
 def _serve(pipe: Connection, make_runner: Callable[[], Runner]) -> None:
+    warnings.simplefilter("ignore", UserWarning)  # the peers' imports print dozens
     runner = make_runner()
-    pipe.send((None, True))
     with contextlib.suppress(EOFError):
-        while True:
+        while multiprocessing.parent_process().is_alive():  # type: ignore[union-attr]
+            if not pipe.poll(5):  # other forks hold the pipe open even if the parent is killed
+                continue
             method, args = pipe.recv()
             result, usable = getattr(runner, method)(*args), True
             try:
@@ -34,92 +50,38 @@ def _serve(pipe: Connection, make_runner: Callable[[], Runner]) -> None:
 
 
 class Worker:
-    """A `Runner` in a process of its own, which starts at once."""
+    """Starts at once. `start` is a start method of `multiprocessing`."""
 
-    def __init__(self, make_runner: Callable[[], Runner]) -> None:
-        # Otherwise Inductor moves Triton's cache, and starts a pool of compilers in each process.
-        os.environ.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton" / "cache"))
-        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-        context = multiprocessing.get_context("spawn")
+    def __init__(self, make_runner: Callable[[], Runner], start: str) -> None:
+        context: Any = multiprocessing.get_context(start)
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs, make_runner), daemon=True)
         self.process.start()
         theirs.close()
-        self.started, self.usable = False, True
+        self.usable = True
+        self.knows: set[str] = set()  # the contenders whose modules it has imported
+
+    def send(self, method: str, *args: Any) -> None:
+        with contextlib.suppress(ConnectionError):  # `receive` reports it
+            self.pipe.send((method, args))
 
     def receive(self, seconds: float) -> Any:
         try:
-            if not self.pipe.poll(seconds):
+            if not self.pipe.poll(max(0, seconds)):
                 raise WorkerLost(f"took more than {seconds:.0f} s")
-            result, self.usable = self.pipe.recv()
+            result, usable = self.pipe.recv()
         except (EOFError, ConnectionError, WorkerLost) as error:
             self.stop()
             raise WorkerLost(str(error) or "its process died") from error
-        self.started = True
+        if not usable:
+            self.stop()
         return result
 
     def call(self, seconds: float, method: str, *args: Any) -> Any:
-        if not self.started:
-            self.receive(_START_SECONDS)
-        with contextlib.suppress(ConnectionError):  # `receive` reports it
-            self.pipe.send((method, args))
+        self.send(method, *args)
         return self.receive(seconds)
 
     def stop(self) -> None:
         self.usable = False
         self.process.kill()
         self.process.join()
-
-
-class Relay:
-    """Calls one worker at a time. A spare is always starting or ready, to replace a lost one."""
-
-    def __init__(self, make_runner: Callable[[], Runner], seconds: float) -> None:
-        self.make_runner, self.seconds = make_runner, seconds
-        self.worker, self.spare = Worker(make_runner), Worker(make_runner)
-
-    def call(self, method: str, *args: Any) -> Any:
-        if not self.worker.usable:
-            self.worker.stop()
-            self.worker, self.spare = self.spare, Worker(self.make_runner)
-        return self.worker.call(self.seconds, method, *args)
-
-    def close(self) -> None:
-        self.worker.stop()
-        self.spare.stop()
-
-
-def compile_in_parallel(
-    tasks: list[Task], workers: list[Worker], memory: float, seconds: float
-) -> Iterator[Task]:
-    """Runs as many tasks at once as fit in `memory`, largest first, and yields each that ends.
-
-    It gives up after `seconds`. Whatever it leaves undone is compiled when it is first timed.
-    """
-    deadline = time.monotonic() + seconds
-    pending = sorted(tasks, key=lambda task: -task.memory)
-    busy: dict[Worker, Task | None] = dict.fromkeys(workers)  # a start counts as work
-    idle: list[Worker] = []
-    try:
-        while busy and (pending or any(busy.values())) and time.monotonic() < deadline:
-            ready = wait([worker.pipe for worker in busy], deadline - time.monotonic())
-            for worker in [worker for worker in busy if worker.pipe in ready]:
-                with contextlib.suppress(WorkerLost):
-                    worker.receive(0)
-                if worker.usable:
-                    idle.append(worker)
-                else:
-                    worker.stop()
-                if done := busy.pop(worker):
-                    yield done
-            for task in list(pending):
-                used = sum(running.memory for running in busy.values() if running)
-                if idle and (not used or used + task.memory <= memory):
-                    pending.remove(task)
-                    idle[-1].pipe.send(("run", (task,)))
-                    busy[idle.pop()] = task
-    finally:
-        for worker in workers:
-            worker.process.kill()  # all at once: each takes a moment to leave the GPU
-        for worker in workers:
-            worker.stop()

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import multiprocessing
 import os
 import random
 import time
@@ -17,9 +18,10 @@ from bench.peers import ROUTERS, autotuning
 from bench.peers.indexing import Indexing
 from bench.results import Machine, Results, Row
 from bench.timing import compare
+from bench.timing.crew import Crew
 from bench.timing.layers import LayerData
-from bench.timing.suites import SUITES
-from bench.timing.workers import Relay, Worker, WorkerLost, compile_in_parallel
+from bench.timing.runner import Outcome
+from bench.timing.suites import SUITES, Task
 from bench.timing.workloads import least_bytes
 
 
@@ -117,35 +119,48 @@ def test_the_shares_of_an_autotuner_cover_its_configs(monkeypatch):
 
 
 class Fragile:
-    """Stands in for a `Runner`."""
+    """Stands in for a `Runner`. Its one row is its process's id."""
 
     spoilt = False
 
+    def memory(self):
+        return 1e12
+
+    def release(self):
+        pass
+
     def run(self, task):
-        if task.name == "crash":
+        fate = task.case.name.removeprefix("" if task.share else "timing ")
+        if fate == "crash":
             os._exit(1)
-        time.sleep(600 * (task.name == "hang"))
-        self.spoilt = task.name == "spoil"
-        return os.getpid()
+        time.sleep(600 * (fate == "hang"))
+        self.spoilt = fate == "spoil"
+        return Outcome(rows=[os.getpid()])
 
     def check_device(self):
         if self.spoilt:
             raise RuntimeError("an illegal memory access was encountered")
 
 
-def task(name):
-    return SimpleNamespace(name=name, memory=1)
+def task(fate, contender="megatron"):
+    return Task("routing", CASES["small"].but(name=fate), contender)
 
 
-@pytest.mark.slow
 def test_a_crash_a_hang_and_a_spoilt_device_each_cost_one_task():
-    with contextlib.closing(Relay(Fragile, seconds=2)) as relay:
-        first = relay.call("run", task("fine"))
-        assert relay.call("run", task("spoil")) == first != relay.call("run", task("fine"))
-        for name, reason in (("crash", "died"), ("hang", "more than 2 s")):
-            with pytest.raises(WorkerLost, match=reason):
-                relay.call("run", task(name))
-        assert relay.call("run", task("fine"))
-    tasks, workers = [task(name) for name in ("crash", "a", "b")], [Worker(Fragile) for _ in "12"]
-    assert list(compile_in_parallel(tasks, workers, memory=1, seconds=300)) == tasks
-    assert not any(worker.process.is_alive() for worker in workers)
+    fates = ["fine", "timing spoil", "timing crash", "timing hang", "last"]
+    tasks, far = [*map(task, fates)], time.monotonic() + 600
+    with contextlib.closing(Crew(Fragile, 1, seconds=2)) as crew:
+        assert len(list(crew.compile(tasks, far))) == len(tasks) + 1  # and one rehearsal
+        fine, spoil, crash, hang, last = (crew.run(task, far) for task in tasks)
+    assert fine.rows == spoil.rows != last.rows != []
+    assert "died" in crash.notes[0].reason and "more than 2 s" in hang.notes[0].reason
+    assert not multiprocessing.active_children()
+
+
+def test_a_compiled_contender_stays_with_its_worker_and_a_late_one_is_skipped():
+    tasks = [task("fine"), task("fine", "indexing-compiled"), task("hang", "indexing-compiled")]
+    with contextlib.closing(Crew(Fragile, 3, seconds=60)) as crew:
+        compiled = dict(crew.compile(tasks, time.monotonic() + 3))
+        eager, kept, late = (crew.run(task, time.monotonic() + 600) for task in tasks)
+    assert compiled[tasks[1].compile_tasks()[0]].rows == kept.rows != eager.rows
+    assert [note.kind for note in late.notes] == ["skipped"]
