@@ -1,5 +1,10 @@
-"""Makes Hugging Face SwitchTransformers models use the kernels. Needs the `hf` extra."""
+"""Makes Hugging Face mixture-of-experts models use the kernels. Needs the `hf` extra.
 
+Importing this registers `experts_implementation="switch_kernels"` with transformers.
+"""
+
+import contextlib
+from types import ModuleType
 from typing import TypeVar
 
 from torch import nn
@@ -12,26 +17,40 @@ _OLDEST = "5.18"  # 5.0 to 5.17 do not enforce expert capacity, and 4.x has othe
 
 
 def patch_model(model: Model) -> Model:
-    """Switches every sparse MLP in `model` to the kernels, in place, and returns the model.
+    """Switches the experts in `model` to the kernels, in place, and returns the model.
 
-    Modules and parameters keep their names and identities. On an error, nothing has changed.
+    It serves SwitchTransformers and every family that uses transformers' experts interface, as a
+    whole model or a single block. Modules and parameters keep their names and identities. On an
+    error, nothing has changed.
     """
+    _patching().patch(model)
+    return model
+
+
+def unpatch_model(model: Model) -> Model:
+    """Gives `model` its stock code back, in place, and returns the model."""
+    _patching().unpatch(model)
+    return model
+
+
+class _UnsupportedVersion(RuntimeError):
+    """The installed transformers is too old."""
+
+
+def _patching() -> ModuleType:
+    """The code that needs transformers. Importing it registers the experts implementation."""
     import transformers
     from packaging.version import Version
 
     if Version(transformers.__version__).release < Version(_OLDEST).release:
-        raise RuntimeError(
-            f"patch_model needs transformers {_OLDEST} or later, found {transformers.__version__}"
+        raise _UnsupportedVersion(
+            f"switch_kernels.hf needs transformers {_OLDEST} or later, "
+            f"found {transformers.__version__}"
         )
-    from switch_kernels.hf import blocks
+    from switch_kernels.hf import patching
 
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
-    found = {name: m for name, m in model.named_modules() if isinstance(m, blocks.StockMLP)}
-    if not found:
-        raise ValueError(f"model ({type(model).__name__}) has no SwitchTransformersSparseMLP")
-    for name, block in found.items():
-        blocks.check_block(name or "model", block)
-    for block in found.values():
-        blocks.patch_block(block)
-    return model
+    return patching
+
+
+with contextlib.suppress(ModuleNotFoundError, _UnsupportedVersion):  # `patch_model` reports these
+    _patching()

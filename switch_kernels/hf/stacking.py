@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
+
+from switch_kernels import checks
 
 
 class _Alias(torch.autograd.Function):
@@ -48,19 +51,36 @@ class Stack:
         """Whether these are still the parts of the allocation."""
         return (
             self._storage() is not None
-            and type(parameters[0]) is torch.nn.Parameter
+            and set(map(type, parameters)) == {Parameter}
             and list(map(Tensor.data_ptr, parameters)) == self._addresses
+            and all(map(Tensor.is_contiguous, parameters))
         )
 
     def view(self, like: Tensor) -> Tensor:
         """The whole allocation."""
         return like.new_empty(0).set_(self._storage(), 0, *self._layout)  # type: ignore[arg-type]
 
+    def alias(self, parameters: Sequence[Tensor]) -> Tensor:
+        """`torch.stack(parameters)` without a copy, for parameters that this holds."""
+        if torch.is_grad_enabled():
+            return _Alias.apply(self, *parameters)
+        return self.view(parameters[0])
 
-def stacked(parameters: Sequence[Tensor], stack: Stack | None) -> Tensor:
-    """`torch.stack(parameters)`, which copies only if they have been moved out of their stack."""
-    if stack is None or not stack.holds(parameters):
-        return torch.stack(list(parameters))
-    if torch.is_grad_enabled():
-        return _Alias.apply(stack, *parameters)
-    return stack.view(parameters[0])
+
+def alike(weights: Sequence[Tensor]) -> bool:
+    """Whether these are floats of one class, shape, dtype and device."""
+    kinds = {(type(w), w.shape, w.dtype, w.device) for w in weights}
+    return len(kinds) == 1 and weights[0].dtype in checks.FLOATS
+
+
+def restacked(parameters: Sequence[Tensor], stack: Stack | None) -> Stack | None:
+    """`stack` if it holds these parameters, else a new one, or `None` if they cannot move."""
+    if stack is not None and stack.holds(parameters):
+        return stack
+    if not alike(parameters) or len(set(map(id, parameters))) < len(parameters):
+        return None
+    first = parameters[0]
+    if type(first) is not Parameter or first.is_meta:
+        return None
+    shared = first.is_cpu and first.is_shared()  # with other processes
+    return None if shared else Stack(parameters)

@@ -106,3 +106,27 @@ def is_under_fsdp(module: nn.Module) -> bool:
 def register_named_tuple(kind: type) -> None:
     """Lets an exported program that returns this named tuple be saved."""
     pytree._register_namedtuple(kind, serialized_type_name=f"switch_kernels.{kind.__name__}")
+
+
+def own_children(module: nn.Module) -> dict[str, Any]:
+    """The module's table of children. Reading one as an attribute takes a microsecond."""
+    return module._modules
+
+
+def forward_hooks(module: nn.Module) -> Iterable[Any]:
+    """The hooks that run after the module's `forward`."""
+    return module._forward_hooks.values()
+
+
+def without_forward_hooks(module: nn.Module) -> nn.Module:
+    """A twin that shares all of the module's state but those hooks."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _forward_hooks={})
+    return twin
+
+
+def remove_load_hook(module: nn.Module, hook: Any) -> None:
+    """Undoes `register_load_state_dict_post_hook`, also in a copy, which has no handle."""
+    hooks = module._load_state_dict_post_hooks
+    for key in [key for key, value in hooks.items() if value is hook]:
+        del hooks[key]

@@ -1,4 +1,4 @@
-"""`hf.patch_model` against stock transformers, on small models built from a config."""
+"""Patched Switch models against stock transformers."""
 
 import copy
 import pickle
@@ -9,24 +9,17 @@ import safetensors.torch
 import torch
 import transformers
 from torch import nn
-from torch.nn.utils import parametrizations, prune
 
 import switch_kernels as sk
+from tests.hf.comparisons import assert_same_generation, assert_same_gradients, assert_same_step
 from tests.hf.switch_models import CLASSES, Generation, block_of, make_batch, make_model, make_pair
-from tests.support import oracle
 from tests.support.steps import BF16
 
 
 def copies_weights(model):
     """Whether a step would stack the experts' weights anew."""
     experts = block_of(model).experts
-    return experts._stacked_weights()[0].data_ptr() != experts["expert_0"].wi.weight.data_ptr()
-
-
-def assert_same_gradients(patched, stock):
-    for (name, ours), theirs in zip(patched.named_parameters(), stock.parameters(), strict=True):
-        expected = torch.zeros_like(theirs) if theirs.grad is None else theirs.grad
-        oracle.assert_close(ours.grad, expected, 1e-3, name, floor=1e-3)
+    return experts._grouped().w_in.data_ptr() != experts["expert_0"].wi.weight.data_ptr()
 
 
 @pytest.mark.parametrize(
@@ -35,10 +28,10 @@ def assert_same_gradients(patched, stock):
 @pytest.mark.parametrize("kind", CLASSES)
 def test_outputs_losses_and_gradients_match(device, kind, changes):
     stock, patched = make_pair(device, kind, **changes)
-    batch, routings = make_batch(device, kind), []
-    block_of(patched).router.register_forward_hook(lambda _, args, out: routings.append(out[1]))
+    batch, masks = make_batch(device, kind), []
+    block_of(stock).router.register_forward_hook(lambda _, args, out: masks.append(out[0]))
     expected, actual = (model(**batch, output_router_logits=True) for model in (stock, patched))
-    assert routings[0].drop_rate > 0
+    assert not masks[0].any(-1).all()  # some tokens are dropped
     assert actual.keys() == expected.keys()
     assert any("router_logits" in name for name in actual)
     for name, value in expected.items():
@@ -51,14 +44,49 @@ def test_outputs_losses_and_gradients_match(device, kind, changes):
 
 @pytest.mark.parametrize("beams", [1, 2])
 def test_generate_matches(device, beams):
-    batch = make_batch(device, CLASSES[0])
-    options = {"max_new_tokens": 4, "num_beams": beams, "output_logits": True}
-    expected, actual = (
-        model.eval().generate(**batch, **options, return_dict_in_generate=True)
-        for model in make_pair(device)
-    )
-    assert torch.equal(actual.sequences, expected.sequences)
-    torch.testing.assert_close(actual.logits, expected.logits, rtol=1e-3, atol=2e-4)
+    (stock, patched), batch = make_pair(device), make_batch(device, CLASSES[0])
+    assert_same_generation(patched, stock, **batch, num_beams=beams)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("activation", "expected"), [("relu", ["relu"]), ("gelu_new", ["gelu_tanh"]), ("relu2", [])]
+)
+def test_plain_experts_are_grouped(device, fused, monkeypatch, activation, expected):
+    stock, patched = map(block_of, make_pair(device, dense_act_fn=activation))
+    monkeypatch.delattr("switch_kernels.hf.switch_experts.call_experts")
+    assert_same_step(patched, stock, torch.randn(2, 8, 16).to(device))
+    assert fused == expected
+
+
+@pytest.mark.kernels
+def test_recording_the_logits_keeps_the_step_that_never_waits(device, fused, monkeypatch):
+    patched, batch = make_pair(device, CLASSES[0])[1], make_batch(device, CLASSES[0])
+    monkeypatch.delattr("switch_kernels.hf.switch_experts.routing_from_mask")
+    assert patched(**batch, output_router_logits=True).router_logits[0].shape == (3, 10, 4)
+    assert fused == ["relu"]
+
+
+def test_a_hook_on_the_router_can_read_the_routing(device):
+    block, seen = block_of(make_pair(device)[1]), []
+    block.router.register_forward_hook(lambda _, args, out: seen.extend(out))
+    block(torch.randn(2, 8, 16).to(device))
+    mask, gates, _ = seen
+    assert gates.kept.tolist() == mask.sum((0, 1)).tolist()
+    assert gates.drop_rate == 1 - mask.sum() / 16 > 0
+
+
+def test_fp16_with_wo_kept_in_fp32(device):
+    stock, patched = map(block_of, make_pair(device))
+    for expert in patched.half().experts.values():
+        expert.wo.float()
+    x = torch.randn(2, 8, 16).to(device)
+    torch.testing.assert_close(patched(x.half()), stock(x).half(), rtol=0.01, atol=0.01)
+
+
+def test_no_tokens(device):
+    block = block_of(make_pair(device)[1])
+    assert block(torch.randn(0, 8, 16).to(device)).shape == (0, 8, 16)
 
 
 def test_router_logits_are_recorded_once_if_they_were_before_the_patch():
@@ -117,15 +145,17 @@ def test_no_step_copies_weights_after(change):
     assert not copies_weights(change(make_pair()[1]))
 
 
-def test_replaced_weights_are_used_and_the_old_memory_is_freed():
-    (stock, patched), batch = make_pair(), make_batch()
-    storage = weakref.ref(block_of(patched).experts._stacked_weights()[0].untyped_storage())
+@pytest.mark.kernels
+def test_replaced_weights_are_used_and_the_old_memory_is_freed(device):
+    (stock, patched), batch = make_pair(device), make_batch(device)
+    storage = weakref.ref(block_of(patched).experts._grouped().w_in.untyped_storage())
     assert storage() is not None
     for model in (stock, patched):
         for expert in block_of(model).experts.values():
             expert.wi.weight.data = 2 * expert.wi.weight.data
     assert storage() is None
-    torch.testing.assert_close(patched(**batch).logits, stock(**batch).logits)
+    expected = stock(**batch).logits
+    torch.testing.assert_close(patched(**batch).logits, expected, rtol=1e-3, atol=2e-4)
     assert not copies_weights(sk.hf.patch_model(patched))
 
 
@@ -141,8 +171,8 @@ def test_the_deliberate_differences(device):
     assert block.to(BF16)(x.to(BF16)).dtype == block.router.classifier.weight.dtype == BF16
 
 
-def test_expert_dropout_follows_the_config():
-    block, x = block_of(make_pair(dropout_rate=0.5)[1]), torch.randn(1, 4, 16)
+def test_expert_dropout_follows_the_config(device):
+    block, x = block_of(make_pair(device, dropout_rate=0.5)[1]), torch.randn(2, 8, 16).to(device)
     assert not torch.equal(block(x), block(x))
     assert torch.equal(block.eval()(x), block(x))
 
@@ -156,15 +186,16 @@ def test_a_model_dispatched_by_accelerate():
     torch.testing.assert_close(sk.hf.patch_model(hooked)(**batch).logits, stock(**batch).logits)
 
 
-def test_a_compiled_block():
-    (stock, patched), x = make_pair(), torch.randn(2, 8, 16)
-    compiled = torch.compile(block_of(patched), backend="aot_eager")
-    torch.testing.assert_close(compiled(x), block_of(stock)(x))
+def test_a_compiled_block(device):
+    stock, patched = map(block_of, make_pair(device))
+    torch.compiler.reset()
+    compiled = torch.compile(patched, backend="aot_eager")
+    assert_same_step(compiled, stock, torch.randn(2, 8, 16).to(device))
 
 
 def test_trainer_with_bf16_and_gradient_checkpointing(device, tmp_path):
     model, batch = make_pair(device)[1], make_batch()
-    before = block_of(model).experts._stacked_weights()[1].clone()
+    before = block_of(model).experts._grouped().w_out.clone()
     examples = [{name: tensor[i] for name, tensor in batch.items()} for i in range(3)]
     arguments = transformers.TrainingArguments(
         tmp_path,
@@ -181,64 +212,6 @@ def test_trainer_with_bf16_and_gradient_checkpointing(device, tmp_path):
     trainer.train()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     assert losses[-1] < losses[0]
-    assert not torch.equal(block_of(model).experts._stacked_weights()[1], before)
+    assert not torch.equal(block_of(model).experts._grouped().w_out, before)
     saved = Generation.from_pretrained(tmp_path / "checkpoint-4").to(device)
     torch.testing.assert_close(saved.state_dict(), model.state_dict(), rtol=0, atol=0)
-
-
-def quantize(expert):
-    expert.wi.weight = nn.Parameter(expert.wi.weight.to(torch.int8), requires_grad=False)
-
-
-def offload(expert):
-    from accelerate import cpu_offload
-
-    cpu_offload(expert, torch.device("cpu"))
-
-
-WRAPPERS = [
-    lambda expert: setattr(expert, "wi", nn.Sequential(expert.wi)),
-    lambda expert: expert.wo.register_forward_hook(lambda _, args, out: 2 * out),
-    lambda expert: parametrizations.weight_norm(expert.wi),
-    lambda expert: prune.random_unstructured(expert.wi, "weight", 0.5),
-]
-
-
-@pytest.mark.parametrize(
-    "spoil",
-    [
-        *WRAPPERS,
-        quantize,
-        offload,
-        lambda expert: setattr(expert, "act", nn.Tanh()),
-        lambda expert: setattr(expert.wi, "bias", nn.Parameter(torch.ones(24))),
-        lambda expert: setattr(expert, "forward", lambda x: x),
-    ],
-)
-def test_experts_that_cannot_be_kept_leave_the_model_unchanged(spoil):
-    model = make_model()
-    spoil(model.decoder.block[1].layer[-1].mlp.experts["expert_2"])
-    before = [type(m) for m in model.modules()], [p.data_ptr() for p in model.parameters()]
-    with pytest.raises(ValueError, match=r"cannot run decoder\.block\.1.*experts"):
-        sk.hf.patch_model(model)
-    assert (
-        [type(m) for m in model.modules()],
-        [p.data_ptr() for p in model.parameters()],
-    ) == before
-
-
-@pytest.mark.parametrize("wrap", WRAPPERS)
-def test_a_wrapper_added_after_the_patch_is_not_skipped(wrap):
-    model = make_pair()[1]
-    wrap(block_of(model).experts["expert_2"])
-    with pytest.raises(ValueError, match=r"cannot run experts\.expert_2\.w"):
-        model(**make_batch())
-
-
-def test_other_models_and_old_versions_are_refused(monkeypatch):
-    with pytest.raises(ValueError, match="has no SwitchTransformersSparseMLP"):
-        sk.hf.patch_model(nn.Linear(2, 2))
-    model = make_model()
-    monkeypatch.setattr("transformers.__version__", "5.17.0")
-    with pytest.raises(RuntimeError, match=r"5\.18 or later, found 5\.17\.0"):
-        sk.hf.patch_model(model)
