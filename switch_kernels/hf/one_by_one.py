@@ -30,9 +30,12 @@ class _ZeroGradients(torch.autograd.Function):
     """Passes `output` on, and gives each weight a gradient of zero."""
 
     @staticmethod
-    def forward(ctx: Any, output: Tensor, *weights: Tensor) -> Tensor:
-        ctx.kinds = [(weight.shape, weight.dtype, weight.device) for weight in weights]
+    def forward(output: Tensor, *weights: Tensor) -> Tensor:
         return output.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        ctx.kinds = [(weight.shape, weight.dtype, weight.device) for weight in inputs[1:]]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:

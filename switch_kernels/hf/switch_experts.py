@@ -44,7 +44,8 @@ class Experts(stock.SwitchTransformersExperts):
 
     def run(self, x: Tensor, routing: Routing) -> Tensor:
         """Each token's gated output, in x's shape and dtype."""
-        if implementation(x.device) == "reference" and not torch.compiler.is_compiling():
+        has_values = not (x.is_meta or torch.compiler.is_compiling())
+        if has_values and implementation(x.device) == "reference":
             # Without kernels, grouping gains nothing and costs a pass over the idle experts.
             return with_zero_gradients(call_experts(self, x, routing), self, routing)
         grouped = self._grouped() if routing.counts.shape[0] == self.num_experts else None

@@ -61,6 +61,7 @@ def logits_of(routing: Routing) -> Tensor:
     return routing.logits.unflatten(0, routing.shape)
 
 
+@torch.compiler.disable  # the shapes depend on the data
 def routing_from_mask(mask: Tensor, gates: Tensor) -> Routing | None:
     """The routing that stock's `[T, 1, N]` mask and `[T, 1]` gates describe, if there is one.
 

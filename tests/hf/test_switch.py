@@ -84,6 +84,28 @@ def test_fp16_with_wo_kept_in_fp32(device):
     torch.testing.assert_close(patched(x.half()), stock(x).half(), rtol=0.01, atol=0.01)
 
 
+def test_shapes_on_the_meta_device():
+    block = block_of(make_pair()[1]).to("meta")
+    assert block(torch.empty(2, 8, 16, device="meta")).shape == (2, 8, 16)
+
+
+def test_functional_gradients_with_idle_experts():
+    (stock, patched), x = map(block_of, make_pair()), torch.randn(1, 2, 16)
+    step = torch.func.grad(lambda weights: torch.func.functional_call(patched, weights, x).sum())
+    weights = dict(patched.named_parameters())
+    for name, grad in step(weights).items():
+        weights[name].grad = grad
+    stock(x).sum().backward()
+    assert_same_gradients(patched, stock)
+
+
+def test_a_cpu_multiplies_only_the_chosen_experts(monkeypatch):
+    stock, patched = map(block_of, make_pair(num_experts=64))
+    monkeypatch.delattr(type(patched.experts), "_grouped")
+    assert_same_step(patched, stock, torch.randn(1, 8, 16))
+    assert all(parameter.grad is not None for parameter in patched.parameters())
+
+
 def test_no_tokens(device):
     block = block_of(make_pair(device)[1])
     assert block(torch.randn(0, 8, 16).to(device)).shape == (0, 8, 16)
