@@ -26,9 +26,9 @@ class Job(NamedTuple):
 
 def prepared(function: Callable[..., Any], name: str, case: Case, device: torch.device) -> Any:
     """The function under the case's autocast, and compiled if the contender's name says so."""
-    if case.precision == "autocast":
-        function = case.autocast(device)(function)
-    return torch.compile(function, dynamic=False) if name.endswith(COMPILED) else function
+    if name.endswith(COMPILED):
+        function = torch.compile(function, dynamic=False)
+    return case.autocast(device)(function) if case.precision == "autocast" else function
 
 
 def both_directions(forward: Call, inputs: Sequence[Tensor]) -> Call:
