@@ -138,14 +138,15 @@ class Plan:
         place = self._next(Blank((), source.dtype)).place
         return source._replace(place=place, block=(1, 1, *block) if ragged else block)
 
-    def release(self, buffer: Buffer) -> None:
-        """Frees a large scratch buffer early. Descriptors made so far end with it."""
+    def release(self, *buffers: Buffer) -> None:
+        """Frees large scratch buffers early. Descriptors made so far end with them."""
 
         def step(values: list[Any], handles: list[Any], stream: int) -> None:
             for at, handle in enumerate(handles):
                 if isinstance(handle, TensorDescriptor):  # which holds its tensor
                     handles[at] = None
-            values[buffer.place] = None
+            for buffer in buffers:
+                values[buffer.place] = None
 
         self._steps.append(step)
 

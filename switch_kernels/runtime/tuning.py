@@ -30,6 +30,7 @@ class Config(NamedTuple):
     programs: int = 0
     piece: int = 0
     descriptors: int = 0
+    ahead: int = 0
 
 
 class Rule(NamedTuple):

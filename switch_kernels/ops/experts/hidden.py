@@ -13,14 +13,15 @@ from switch_kernels.ops.experts.operands import (
     store_rows,
     tokens_of,
 )
-from switch_kernels.ops.experts.schedule import row_schedule, tile_of_turn, turns
+from switch_kernels.ops.experts.schedule import Tile, row_schedule, tile_of_turn, turns
+from switch_kernels.ops.hints import await_previous_kernel, prefetch
 from switch_kernels.ops.noise import dropout_factors
 
 
 @triton.jit
 def hidden_kernel(
     x: tl.tensor,
-    token: tl.tensor,
+    x_token: tl.tensor,
     offsets: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -43,11 +44,12 @@ def hidden_kernel(
     PIECE: tl.constexpr,
     PERSISTENT: tl.constexpr,
 ) -> None:
-    """`hidden [length, f] = dropout(activation(x[token] @ weight[i].T + bias[i]))` for expert i.
+    """`hidden [length, f] = dropout(activation(x[x_token] @ weight[i].T + bias[i]))` for expert i.
 
     A tile is `ROWS` rows of one expert by `COLUMNS` hidden units. `bias`, `seed` and
     `pre_activation` may be None. Unused rows are not written.
     """
+    await_previous_kernel()
     gated: tl.constexpr = ACTIVATION == "swiglu"
     wide: tl.constexpr = 2 * OUTPUTS if gated else OUTPUTS
     across: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
@@ -57,7 +59,7 @@ def hidden_kernel(
     for turn in tl.range(turns(schedule.tiles, PERSISTENT), flatten=PERSISTENT):
         tile = tile_of_turn(schedule, turn, ROWS, COLUMNS, across)
         # fmt: off
-        whole = product(x, token, weight, tile, tokens, x_stride, INPUTS, OUTPUTS, WEIGHT_STRIDES,
+        whole = product(x, x_token, weight, tile, tokens, x_stride, INPUTS, OUTPUTS, WEIGHT_STRIDES,
                         COLUMNS, DEPTH, wide // OUTPUTS)
         # fmt: on
         results = pieces(whole, PIECE)
@@ -79,11 +81,42 @@ def hidden_kernel(
 
 
 @triton.jit
+def _prefetch_tile(
+    saved: tl.tensor, tile: Tile, WIDE: tl.constexpr, OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    """Lets the pre-activation travel to L2 during the product."""
+    step: tl.constexpr = min(COLUMNS, 512 // saved.dtype.element_ty.primitive_bitwidth)  # 64 bytes
+    columns = tl.minimum(tile.column + tl.arange(0, COLUMNS // step) * step, OUTPUTS - 1)
+    rows = tl.where(tile.ok, tile.rows, tile.first).to(tl.int64)
+    for half in tl.static_range(WIDE // OUTPUTS):
+        prefetch(saved + rows[:, None] * WIDE + half * OUTPUTS + columns[None, :])
+
+
+@triton.jit
+def _load_piece(
+    saved: tl.tensor,
+    tile: Tile,
+    piece: tl.constexpr,
+    WIDE: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    PIECE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The two arguments of `activate`."""
+    column = tile.column + piece * PIECE
+    first = load_rows(saved, tile, column, WIDE, OUTPUTS, PIECE)
+    second = first
+    if WIDE > OUTPUTS:
+        second = load_rows(saved + OUTPUTS, tile, column, WIDE, OUTPUTS, PIECE)
+    return first, second
+
+
+@triton.jit
 def hidden_grad_kernel(
     x: tl.tensor,
-    token: tl.tensor,
+    x_token: tl.tensor,
     offsets: tl.tensor,
     weight: tl.tensor,
+    token: tl.tensor,
     gate: tl.tensor,
     slot: tl.tensor,
     seed: tl.tensor,
@@ -107,16 +140,19 @@ def hidden_grad_kernel(
     DEPTH: tl.constexpr,
     PIECE: tl.constexpr,
     PERSISTENT: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> None:
     """Takes the output's gradient x back through the second matmul and the activation.
 
-        grad = x[token] @ weight[i].T, the hidden state's gradient before the gate
+        grad = x[x_token] @ weight[i].T, the hidden state's gradient before the gate
         grad_pre_activation = gate * grad * activation'(pre_activation)
         gated_hidden = gate * hidden, which the second weight's gradient needs
         dots [across, length] = each tile's share of dot(grad, hidden), the gate's gradient
 
-    Tiles are those of `hidden_kernel`. The seed and any result may be None.
+    Tiles are those of `hidden_kernel`. Without `x_token`, x has been gathered. The seed and any
+    result may be None.
     """
+    await_previous_kernel()
     gated: tl.constexpr = ACTIVATION == "swiglu"
     wide: tl.constexpr = 2 * OUTPUTS if gated else OUTPUTS
     across: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
@@ -127,18 +163,24 @@ def hidden_grad_kernel(
         tile = tile_of_turn(schedule, turn, ROWS, COLUMNS, across)
         sources, found = tokens_of(token, tile, tokens)
         gates = gates_of(gate, slot, tile.rows, sources, found, TOP_K)
+        _prefetch_tile(pre_activation, tile, wide, OUTPUTS, COLUMNS)
         # fmt: off
-        whole = product(x, token, weight, tile, tokens, x_stride, INPUTS, OUTPUTS, WEIGHT_STRIDES,
+        whole = product(x, x_token, weight, tile, tokens, x_stride, INPUTS, OUTPUTS, WEIGHT_STRIDES,
                         COLUMNS, DEPTH)
         # fmt: on
-        grads, dot = pieces(whole, PIECE), tl.zeros((ROWS,), tl.float32)
+        # Rounded, as an unfused layer would, it leaves half of its registers to the loads below.
+        grads = pieces(whole.to(pre_activation.dtype.element_ty), PIECE)
+        dot = tl.zeros((ROWS,), tl.float32)
+        # A load cannot pass the stores before it, so each is issued some pieces before its use.
+        loaded = ()
+        for piece in tl.static_range(min(AHEAD, COLUMNS // PIECE)):
+            loaded += (_load_piece(pre_activation, tile, piece, wide, OUTPUTS, PIECE),)
         for piece in tl.static_range(COLUMNS // PIECE):
-            column, grad = tile.column + piece * PIECE, grads[piece]
-            pre = load_rows(pre_activation, tile, column, wide, OUTPUTS, PIECE).to(tl.float32)
-            linear = pre
-            if gated:
-                linear = load_rows(pre_activation, tile, column, wide, OUTPUTS, PIECE, OUTPUTS)
-            values, slope, linear_slope = activate(pre, linear.to(tl.float32), ACTIVATION)
+            if piece + AHEAD < COLUMNS // PIECE:
+                loaded += (_load_piece(pre_activation, tile, piece + AHEAD, wide, OUTPUTS, PIECE),)
+            column, grad = tile.column + piece * PIECE, grads[piece].to(tl.float32)
+            pre, linear = loaded[piece][0].to(tl.float32), loaded[piece][1].to(tl.float32)
+            values, slope, linear_slope = activate(pre, linear, ACTIVATION)
             scale = gates
             if seed is not None:
                 kept = dropout_factors(tile.rows, column + tl.arange(0, PIECE), seed, dropout)

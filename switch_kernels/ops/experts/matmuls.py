@@ -46,7 +46,7 @@ class Matmul:
         self.tiles = (x.length // rows + min(experts, x.length)) * self.across
         self.named = _tile_arguments(self.config, offsets, x.length) | {
             "x": x.matrix if x.token else _row_blocks(plan, self.config, x.matrix, rows, depth),
-            "token": x.token,
+            "x_token": x.token,
             "tokens": x.matrix.shape[0],
             "x_stride": x.matrix.strides[0],
             "weight": self._weight_blocks(weight, halves),
@@ -67,7 +67,7 @@ class Matmul:
     def launch(self, kernel: Any, **named: Any) -> None:
         """Adds the launch to the plan."""
         programs = _programs(self.plan, self.config, self.tiles)
-        self.plan.triton(kernel, programs, self.config, self.named, **named)
+        self.plan.triton(kernel, programs, self.config, self.named | named)
 
     def _weight_blocks(self, weight: Buffer, halves: int) -> Buffer:
         _, columns, depth = self.config[:3]
@@ -104,28 +104,33 @@ def linear(
 
 def weight_grad(plan: Plan, left: Rows, right: Rows, offsets: Buffer, blank: Blank) -> Buffer:
     """`left.T @ right` over each expert's rows, stacked, in the layout that the weight has."""
-    result = out = plan.new(*blank)
-    if blank.transposed:
-        out, left, right = out.transposed, right, left
-    (experts, height, width), dtype = out.shape, left.matrix.dtype
-    rule = "weight_grad" + "_left" * bool(left.token) + "_right" * bool(right.token)
+    result = plan.new(*blank)
+    out, transposed = result.transposed if blank.transposed else result, blank.transposed
+    if right.token:  # only the left, narrower side of a tile can be gathered at speed
+        left, right, transposed = right, left, not transposed
+    (height, width), experts = (rows.matrix.shape[1] for rows in (left, right)), offsets.size
+    rule, dtype = "weight_grad_gathered" if left.token else "weight_grad", left.matrix.dtype
     config = plan.config(rule, operands(dtype, dtype), 0, left.length // experts)
     config = _fitted(plan, config, width, config.depth, experts)
     config = config._replace(rows=block_for(height, config.rows))
-    if left.token or right.token:  # rows that wait for their index get half of the stages
-        config = config._replace(stages=2 * config.stages - 1)
-    named = _tile_arguments(config, offsets, left.length) | {"HEIGHT": height, "WIDTH": width}
-    for name, (matrix, token), block in (
-        ("left", left, config.rows),
-        ("right", right, config.columns),
-    ):
-        named[name] = matrix if token else _row_blocks(plan, config, matrix, config.depth, block)
-        named |= {f"{name}_token": token, f"{name}_stride": matrix.strides[0]}
-        named |= {"tokens": matrix.shape[0]} if token else {}
+    rows, columns, depth = config[:3]
     if config.descriptors > 1 and out.suits_descriptor:
-        out = plan.descriptor(out, (1, config.rows, config.piece))
-    tiles = experts * cdiv(height, config.rows) * cdiv(width, config.columns)
-    plan.triton(weight_grad_kernel, _programs(plan, config, tiles), config, named, out=out)
+        block = (config.piece, rows) if transposed else (rows, config.piece)
+        out = plan.descriptor(out, (1, *block))
+    named = _tile_arguments(config, offsets, left.length) | {
+        "left": left.matrix if left.token else _row_blocks(plan, config, left.matrix, depth, rows),
+        "left_token": left.token,
+        "left_stride": left.matrix.strides[0],
+        "right": _row_blocks(plan, config, right.matrix, depth, columns),
+        "right_stride": right.matrix.strides[0],
+        "tokens": left.matrix.shape[0],
+        "out": out,
+        "HEIGHT": height,
+        "WIDTH": width,
+        "TRANSPOSED": transposed,
+    }
+    tiles = experts * cdiv(height, rows) * cdiv(width, columns)
+    plan.triton(weight_grad_kernel, _programs(plan, config, tiles), config, named)
     return result
 
 
@@ -162,6 +167,7 @@ def _tile_arguments(config: Config, offsets: Buffer, length: int) -> Named:
         "DEPTH": config.depth,
         "PIECE": config.piece,
         "PERSISTENT": config.programs > 0,
+        "AHEAD": config.ahead,
     }
 
 

@@ -2,7 +2,7 @@
 
 import triton
 import triton.language as tl
-from triton.tools.ragged_tma import load_ragged, store_ragged
+from triton.tools.ragged_tma import load_ragged, to_ragged_indices
 
 from switch_kernels.ops.experts.schedule import Tile
 from switch_kernels.ops.tiles import (
@@ -47,14 +47,13 @@ def load_rows(
     stride: tl.tensor,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
-    SHIFT: tl.constexpr = 0,
 ) -> tl.tensor:
-    """The tile's rows of a buffer, from `column` of the `WIDTH` columns that start at `SHIFT`."""
+    """The tile's rows of a buffer, from `column` on."""
     if isinstance(matrix, tl.tensor_descriptor):
-        values = load_ragged(matrix, tile.first, tile.size, [tile.start, SHIFT + column])
+        values = load_ragged(matrix, tile.first, tile.size, [tile.start, column])
     else:
         columns, ok = column + tl.arange(0, COLUMNS), tile.ok & (column < WIDTH)
-        values = load_tile(matrix + SHIFT, tile.rows, ok, columns, WIDTH, stride)
+        values = load_tile(matrix, tile.rows, ok, columns, WIDTH, stride)
     return values
 
 
@@ -68,10 +67,11 @@ def store_rows(
     WIDTH: tl.constexpr,
     SHIFT: tl.constexpr = 0,
 ) -> None:
-    """The inverse of `load_rows`, which rounds the values."""
+    """Rounds the values into the tile's rows, at `column` of the `WIDTH` that start at `SHIFT`."""
     if isinstance(matrix, tl.tensor_descriptor):
-        at = [tile.start, SHIFT + column]
-        store_ragged(matrix, tile.first, tile.size, at, values.to(matrix.dtype))
+        run, end, row = to_ragged_indices(tile.first, tile.size, tile.start)
+        block = values.to(matrix.dtype).reshape(1, 1, values.shape[0], values.shape[1])
+        matrix.store([run, end, row, SHIFT + column], block)
     else:
         columns, ok = column + tl.arange(0, values.shape[1]), tile.ok & (column < WIDTH)
         store_tile(matrix + SHIFT, tile.rows, ok, columns, WIDTH, values, STRIDE)

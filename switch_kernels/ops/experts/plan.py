@@ -7,12 +7,13 @@ import torch
 from switch_kernels.ops.experts.hidden import hidden_grad_kernel, hidden_kernel
 from switch_kernels.ops.experts.matmuls import Matmul, Rows, bias_grad, linear, weight_grad
 from switch_kernels.ops.experts.weight_grad import gate_grad_kernel
-from switch_kernels.ops.rows.plan import combine_rows
+from switch_kernels.ops.rows.plan import combine_rows, gather_rows
 from switch_kernels.routing import top_k_of
 from switch_kernels.runtime.buffers import Blank, Buffer, block_for, cdiv
 from switch_kernels.runtime.plan import Made, Named, Plan
 from switch_kernels.runtime.tuning import Config
 
+_HIDDEN_WORTH_A_GATHER = 1536
 _SMALL = ("expert", "gate", "slot", "token", "offsets", "b_in", "b_out", "grad_gate")
 
 
@@ -80,7 +81,8 @@ def ffn_grads(plan: Plan, tensors: Named, options: Any, blanks: dict[str, Blank]
     """The gradients of the gates, the weights, the biases and the pre-activation."""
     t, made = _dense(plan, tensors), {}
     pre_activation, offsets = plan.dense(t["pre_activation"]), t["offsets"]
-    grad = Rows(plan.rows(t["grad_y"], options.dtype), t["token"])
+    grad_y = Rows(plan.rows(t["grad_y"], options.dtype), t["token"])
+    grad = _for_weight_grad(plan, t, grad_y.matrix, options) if "grad_w_out" in blanks else grad_y
     gates = {"gate": t["gate"], "slot": t["slot"], "TOP_K": top_k_of(t["slot"])}
     matmul = Matmul(plan, _rule("hidden_grad", options), grad, t["w_out"].transposed, offsets)
     grad_pre = gated_hidden = dots = None
@@ -93,7 +95,9 @@ def ffn_grads(plan: Plan, tensors: Named, options: Any, blanks: dict[str, Blank]
     if grad_pre or gated_hidden or dots:
         matmul.launch(
             hidden_grad_kernel,
-            pre_activation=matmul.in_pieces(pre_activation),
+            token=t["token"],
+            tokens=grad_y.matrix.shape[0],
+            pre_activation=pre_activation,
             grad_pre_activation=matmul.in_pieces(grad_pre),
             gated_hidden=matmul.in_pieces(gated_hidden),
             dots=dots,
@@ -101,19 +105,28 @@ def ffn_grads(plan: Plan, tensors: Named, options: Any, blanks: dict[str, Blank]
             **_activation(t, options),
         )
     if dots:
-        made["grad_gate"] = _gate_grad(plan, t, dots, grad.matrix)
+        made["grad_gate"] = _gate_grad(plan, t, dots, grad_y.matrix)
     if gated_hidden:
         blank = blanks["grad_w_out"]
         made["grad_w_out"] = weight_grad(plan, grad, Rows(gated_hidden), offsets, blank)
-        plan.release(gated_hidden)
+        plan.release(gated_hidden, *([] if grad.token else [grad.matrix]))
     if "grad_b_out" in blanks:
-        made["grad_b_out"] = bias_grad(plan, grad, offsets, blanks["grad_b_out"], **gates)
+        made["grad_b_out"] = bias_grad(plan, grad_y, offsets, blanks["grad_b_out"], **gates)
     if grad_pre and "grad_w_in" in blanks:
-        x = Rows(plan.rows(t["x"], options.dtype), t["token"])
+        x = _for_weight_grad(plan, t, t["x"], options)
         made["grad_w_in"] = weight_grad(plan, Rows(grad_pre), x, offsets, blanks["grad_w_in"])
     if grad_pre and "grad_b_in" in blanks:
         made["grad_b_in"] = bias_grad(plan, Rows(grad_pre), offsets, blanks["grad_b_in"])
     return made
+
+
+def _for_weight_grad(plan: Plan, t: Named, tokens: Buffer, options: Any) -> Rows:
+    """The tokens' rows as an operand that is summed over, gathered first if that pays."""
+    experts, _, hidden = t["w_out"].shape
+    if hidden < _HIDDEN_WORTH_A_GATHER or t["token"].size <= 8 * experts:
+        return Rows(plan.rows(tokens, options.dtype), t["token"])
+    blank = Blank((t["token"].size, tokens.shape[-1]), options.dtype)
+    return Rows(gather_rows(plan, blank, tokens, t["token"]))
 
 
 def _to_tokens(

@@ -38,10 +38,19 @@ def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _ends(
+def load_offsets(
     offsets: tl.tensor, length: tl.tensor, EXPERTS: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    return tl.minimum(tl.maximum(load_vector(offsets, EXPERTS, BLOCK), 0), length)
+    """The offsets, kept within `length` rows. One below an earlier one counts as that."""
+    ends = tl.minimum(tl.maximum(load_vector(offsets, EXPERTS, BLOCK), 0), length)
+    return tl.associative_scan(ends, 0, larger)
+
+
+@triton.jit
+def row_sizes(ends: tl.tensor) -> tl.tensor:
+    """Each expert's row count."""
+    experts = tl.arange(0, ends.shape[0])
+    return ends - tl.where(experts > 0, tl.gather(ends, tl.maximum(experts - 1, 0), 0), 0)
 
 
 @triton.jit
@@ -53,24 +62,17 @@ def row_schedule(
     ROWS: tl.constexpr,
     ACROSS: tl.constexpr,
 ) -> Schedule:
-    """Offsets are kept within `length` rows, and one below an earlier one counts as that."""
-    experts = tl.arange(0, EXPERT_BLOCK)
-    ends = tl.associative_scan(_ends(offsets, length, EXPERTS, EXPERT_BLOCK), 0, larger)
-    sizes = ends - tl.where(experts > 0, tl.gather(ends, tl.maximum(experts - 1, 0), 0), 0)
+    """For tiles of `ROWS` rows, with `ACROSS` of them side by side."""
+    ends = load_offsets(offsets, length, EXPERTS, EXPERT_BLOCK)
+    sizes = row_sizes(ends)
     tiles = (sizes // ROWS + (sizes % ROWS > 0)) * ACROSS
     return Schedule(ends, tl.cumsum(tiles, 0), tl.sum(tiles))
 
 
 @triton.jit
-def row_span(
-    offsets: tl.tensor,
-    length: tl.tensor,
-    expert: tl.tensor,
-    EXPERTS: tl.constexpr,
-    EXPERT_BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """One expert's first row and row count, by the same rule."""
-    experts, ends = tl.arange(0, EXPERT_BLOCK), _ends(offsets, length, EXPERTS, EXPERT_BLOCK)
+def row_span(ends: tl.tensor, expert: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """One expert's first row and row count."""
+    experts = tl.arange(0, ends.shape[0])
     first = tl.max(tl.where(experts < expert, ends, 0))
     return first, tl.max(tl.where(experts <= expert, ends, 0)) - first
 

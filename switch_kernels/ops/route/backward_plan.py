@@ -81,7 +81,9 @@ def _input_grad(plan: Plan, named: Named, weight: Buffer, grad_buffer: Buffer | 
     """Fills x's gradient, and with few experts the logits' gradient in the same launch."""
     (tokens, experts), width = named["out"].shape, weight.shape[1]
     dtype = named["out"].dtype
-    config = plan.config("input_grad", operands(dtype, dtype), experts, tokens)
+    few = experts <= MAX_FUSED_EXPERTS
+    rule = "input_grad_top_k" if few and named["TOP_K"] > 2 else "input_grad"  # k tiles per step
+    config = plan.config(rule, operands(dtype, dtype), experts, tokens)
     if grad_buffer is not None:
         rows = plan.rows(grad_buffer)
         named |= {
@@ -93,15 +95,13 @@ def _input_grad(plan: Plan, named: Named, weight: Buffer, grad_buffer: Buffer | 
     named |= {"weight": weight, "WEIGHT_STRIDES": weight.strides}
     named |= {"ROWS": config.rows, "COLUMNS": columns}
     tiles, blocks = cdiv(tokens, config.rows), cdiv(width, columns)
-    if experts > MAX_FUSED_EXPERTS:
+    if not few:
         named |= {"grad_logits": named["out"], "DEPTH": config.depth}
         plan.triton(input_grad_kernel, tiles * blocks, config, named)
         return
     # With few tokens, several programs share a tile, and each computes its small softmax anew.
     parts = min(blocks, max(1, config.programs * plan.limits.multiprocessors // max(1, tiles)))
     parts = cdiv(blocks, cdiv(blocks, parts))  # as few as take the same number of steps
-    if named["TOP_K"] > 1:
-        config = config._replace(stages=1)  # k loads are in flight as it is
     plan.triton(logits_grad_kernel, tiles * parts, config, named, parts=parts, STAGES=config.stages)
 
 

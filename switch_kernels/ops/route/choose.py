@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from switch_kernels.ops.hints import await_previous_kernel
 from switch_kernels.ops.noise import jittered
 from switch_kernels.ops.route.scores import largest, log_scores, softmax
 from switch_kernels.ops.route.tallies import expert_row, is_real
@@ -72,6 +73,7 @@ def logits_kernel(
 
     A program owns `ROWS` tokens and `COLUMNS` experts. `bias`, `mask` and `seed` may be None.
     """
+    await_previous_kernel()
     token, experts = tile_indices(EXPERTS, ROWS, COLUMNS)
     real = is_real(mask, token, token < tokens)
     # fmt: off
@@ -155,6 +157,7 @@ def choose_kernel(
     weight, x holds the logits. `score` gets the gates before normalising. Only x, `expert`, `gate`
     and `sums` must be given.
     """
+    await_previous_kernel()
     tile, tiles = tl.program_id(0), tl.num_programs(0)
     experts, lanes = tl.arange(0, EXPERT_BLOCK), tl.arange(0, CHOICE_BLOCK)
     valid = within(experts, EXPERTS)[None, :]
@@ -175,10 +178,11 @@ def choose_kernel(
         if logits is not None:
             store_tile(logits, token, inside, experts, EXPERTS, values)
         probs, top, top_prob, logsumexp = softmax(values, valid)
+        not_finite = (top - top)[:, None]  # NaN for a token that a loss scaler must see
         scores = probs
         if SCORE == "sigmoid":
             scores = tl.sigmoid(values)
-            probs, _, _, _ = softmax(log_scores(values, SCORE), valid)
+            probs = softmax(log_scores(values, SCORE), valid)[0] + not_finite
         prob_sum += tl.sum(tl.where(real[:, None], probs, 0.0), 0)
         z_sum += tl.where(real, logsumexp * logsumexp, 0.0)
 
@@ -191,7 +195,6 @@ def choose_kernel(
             chosen, logit, taken = _top_k(keys, best, values, valid, TOP_K, CHOICE_BLOCK)
         count += tl.sum((taken & real[:, None]).to(tl.int32), 0)
 
-        not_finite = (top - top)[:, None]  # NaN for a token that a loss scaler must see
         if SCORE == "sigmoid":
             gates = tl.sigmoid(logit) + not_finite
         else:

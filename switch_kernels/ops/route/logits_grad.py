@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from switch_kernels.ops.hints import await_previous_kernel
 from switch_kernels.ops.noise import jittered
 from switch_kernels.ops.route.scores import log_scores, softmax, softmax_grad
 from switch_kernels.ops.tiles import (
@@ -19,26 +20,31 @@ from switch_kernels.ops.tiles import (
 
 
 @triton.jit
-def _plus_buffer_rows(
-    result: tl.tensor,
-    grad_buffer: tl.tensor,
-    slot: tl.tensor,
-    first_slots: tl.tensor,
-    token: tl.tensor,
-    inside: tl.tensor,
-    columns: tl.tensor,
-    buffer_rows: tl.tensor,
-    buffer_stride: tl.tensor,
-    WIDTH: tl.constexpr,
-    TOP_K: tl.constexpr,
-) -> tl.tensor:
-    """Adds the row of each of the tokens' choices, in their order."""
+def _slots(
+    slot: tl.tensor, token: tl.tensor, inside: tl.tensor, TOP_K: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The tokens' slots, for each choice."""
+    slots = ()
     for choice in tl.static_range(TOP_K):
-        rows = first_slots
-        if choice > 0:
-            rows = tl.load(slot + token * TOP_K + choice, mask=inside, other=-1)
-        found = (rows >= 0) & (rows < buffer_rows)
-        result += load_tile(grad_buffer, rows, found, columns, WIDTH, buffer_stride).to(tl.float32)
+        slots += (tl.load(slot + token * TOP_K + choice, mask=inside, other=-1),)
+    return slots
+
+
+@triton.jit
+def _row_sum(
+    buffer: tl.tensor,
+    slots: tl.tuple,
+    columns: tl.tensor,
+    length: tl.tensor,
+    stride: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """The sum of the tokens' rows of the buffer, in fp32 and in the choices' order."""
+    result = tl.full((slots[0].shape[0], columns.shape[0]), -0.0, tl.float32)
+    for choice in tl.static_range(len(slots)):
+        rows = slots[choice]
+        values = load_tile(buffer, rows, (rows >= 0) & (rows < length), columns, WIDTH, stride)
+        result += values.to(tl.float32)
     return result
 
 
@@ -95,6 +101,7 @@ def logits_grad_kernel(
     A program owns `ROWS` tokens and one of `parts` of the width. The seed and any incoming gradient
     may be None. docs/kernels.md derives the formulas.
     """
+    await_previous_kernel()
     part = tl.program_id(0) % parts
     token = tl.program_id(0) // parts * ROWS + tl.arange(0, ROWS)
     inside = token < tokens
@@ -146,7 +153,7 @@ def logits_grad_kernel(
 
     if grad_x is not None:
         if grad_buffer is not None:
-            slots = tl.load(slot + token * TOP_K, mask=inside, other=-1)
+            slots = _slots(slot, token, inside, TOP_K)
         zeros = tl.zeros((ROWS, COLUMNS), tl.float32)
         for block in tl.range(part, (WIDTH + COLUMNS - 1) // COLUMNS, parts, num_stages=STAGES):
             columns = block * COLUMNS + tl.arange(0, COLUMNS)
@@ -158,10 +165,7 @@ def logits_grad_kernel(
             if seed is not None:
                 result = jittered(result, token, columns, seed, jitter)
             if grad_buffer is not None:
-                # fmt: off
-                result = _plus_buffer_rows(result, grad_buffer, slot, slots, token, inside, columns,
-                                           buffer_rows, buffer_stride, WIDTH, TOP_K)
-                # fmt: on
+                result += _row_sum(grad_buffer, slots, columns, buffer_rows, buffer_stride, WIDTH)
             store_tile(grad_x, token, inside, columns, WIDTH, result)
 
 
@@ -189,6 +193,7 @@ def input_grad_kernel(
 
     A program owns `ROWS` tokens and `COLUMNS` of the width. `grad_buffer` and `seed` may be None.
     """
+    await_previous_kernel()
     token, columns = tile_indices(WIDTH, ROWS, COLUMNS)
     inside = token < tokens
     high = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -204,9 +209,6 @@ def input_grad_kernel(
     if seed is not None:
         result = jittered(result, token, columns, seed, jitter)
     if grad_buffer is not None:
-        slots = tl.load(slot + token * TOP_K, mask=inside, other=-1)
-        # fmt: off
-        result = _plus_buffer_rows(result, grad_buffer, slot, slots, token, inside, columns,
-                                   buffer_rows, buffer_stride, WIDTH, TOP_K)
-        # fmt: on
+        slots = _slots(slot, token, inside, TOP_K)
+        result += _row_sum(grad_buffer, slots, columns, buffer_rows, buffer_stride, WIDTH)
     store_tile(grad_x, token, inside, columns, WIDTH, result)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from switch_kernels.ops.hints import await_previous_kernel
 from switch_kernels.ops.noise import jittered
 from switch_kernels.ops.tiles import accumulate, load_tile, narrowed, store_tile, total
 
@@ -29,6 +30,7 @@ def router_grad_kernel(
 
     A program owns `ROWS` x `COLUMNS` of one run's result. With `expert`, padding is not read.
     """
+    await_previous_kernel()
     down: tl.constexpr = (EXPERTS + ROWS - 1) // ROWS
     across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     run = tl.program_id(0) // (down * across)
@@ -40,7 +42,9 @@ def router_grad_kernel(
     flip: tl.constexpr = ROWS < 64
     high = tl.zeros((COLUMNS, ROWS) if flip else (ROWS, COLUMNS), tl.float32)
     low = tl.zeros_like(high)
-    for step in range(size // DEPTH + (size % DEPTH > 0)):
+    steps = (size - 1) // DEPTH + 1
+    tl.assume(steps > 0)  # a path round the loop makes ptxas serialise the products
+    for step in range(steps):
         place = step * DEPTH + tl.arange(0, DEPTH)
         token, ok = run * run_length + place, place < size
         a = load_tile(grad_logits, token, ok, experts, EXPERTS, EXPERTS)
@@ -68,6 +72,7 @@ def sum_runs_kernel(
     DEPTH: tl.constexpr,
 ) -> None:
     """`out [SIZE] = partials [runs, SIZE].sum(0)`, in a fixed order. A program owns `COLUMNS`."""
+    await_previous_kernel()
     columns = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     sums = tl.zeros((DEPTH, COLUMNS), tl.float32)
     for start in tl.range(0, runs, DEPTH, loop_unroll_factor=4):

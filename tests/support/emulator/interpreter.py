@@ -6,6 +6,7 @@ import functools
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language import target_info
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -128,6 +129,7 @@ def mend():
         return [self.to_tensor(running, operands[0].dtype)]
 
     interpreter.ScanOps.generic_scan = scan
+    target_info.current_target = lambda: None  # and not after a search for a driver
     builder = interpreter.interpreter_builder  # a GPU lets integers wrap, and the check is slow
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     tl.constexpr.__rmod__ = lambda self, other: tl.constexpr(other % self.value)
