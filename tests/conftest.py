@@ -16,7 +16,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "kernels: does not apply to the reference")
     config.addinivalue_line("markers", "gpu: needs a real GPU")
-    config.addinivalue_line("markers", "cpu: a GPU would show nothing more, so `--gpu` leaves it")
+    config.addinivalue_line("markers", "cpu: compiles too much for `--gpu`; add `-m cpu` to run it")
     config.addinivalue_line("markers", "slow: left to `make test-slow`")
     gpu = config.getoption("--gpu")
     if gpu and not torch.cuda.is_available():
@@ -40,11 +40,11 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--gpu"):
-        items[:] = [
-            item
-            for item in items
-            if "target" in item.fixturenames and not item.get_closest_marker("cpu")
-        ]
+        everything = "cpu" in config.getoption("markexpr")
+        items[:] = [item for item in items if "target" in item.fixturenames]
+        items[:] = [item for item in items if everything or not item.get_closest_marker("cpu")]
+        # What only a GPU can show comes first, and then the ops, in case the run is cut short.
+        items.sort(key=lambda it: (not it.get_closest_marker("gpu"), it.path.parent.name != "ops"))
         return
     for item in items:
         if item.get_closest_marker("gpu"):

@@ -1,5 +1,7 @@
 """A router or experts that are anything but plain give what calling them gives."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,6 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.utils import parametrizations, parametrize, prune
 
 from tests.support import oracle
+from tests.support.emulator import emulated_gpu
 from tests.support.layers import make_layer
 
 WEIGHTS = {"router": "weight", "experts": "w_in"}
@@ -116,6 +119,7 @@ def test_a_global_hook_sees_both_modules(device):
 
 
 @pytest.mark.parametrize("top_k", [1, 2])
+@pytest.mark.cpu
 def test_a_replaced_router(device, top_k):
     layer, x = make(device, top_k=top_k)
     layer.router = nn.Sequential(nn.Linear(16, 8), nn.Tanh(), nn.Linear(8, 4)).to(device)
@@ -148,6 +152,7 @@ def test_a_called_router_alone_sees_the_jitter(device):
 
 
 @pytest.mark.parametrize("targets", [["router.weight"], ["experts.w_in", "experts.w_out"]], ids=str)
+@pytest.mark.cpu
 def test_a_peft_adapter_trains_and_the_choice_bias_still_counts(device, targets):
     import peft
 
@@ -165,6 +170,7 @@ def test_a_peft_adapter_trains_and_the_choice_bias_still_counts(device, targets)
 
 
 @pytest.mark.parametrize("part", WEIGHTS)
+@pytest.mark.cpu
 def test_an_offloaded_module(device, part):
     from accelerate import cpu_offload
 
@@ -184,11 +190,13 @@ def one_rank(monkeypatch):
     dist.destroy_process_group()
 
 
-@pytest.mark.cpu
 @pytest.mark.parametrize("part", WEIGHTS)
-def test_a_fully_sharded_module(device, one_rank, part):
-    layer, x = make(device)
+@pytest.mark.parametrize("implementation", [contextlib.nullcontext, emulated_gpu])
+def test_a_fully_sharded_module(one_rank, implementation, part):
+    layer, x = make("cpu")
     before = results_of(layer, x, *layer(x)[:2])
     fully_shard(getattr(layer, part), mesh=one_rank)
-    for pair in zip(results_of(layer, x, *layer(x)[:2]), before, strict=True):
+    with implementation():
+        after = results_of(layer, x, *layer(x)[:2])
+    for pair in zip(after, before, strict=True):
         oracle.assert_close(*pair, 1e-4)

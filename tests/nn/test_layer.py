@@ -25,6 +25,7 @@ def padding(x):
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+@pytest.mark.cpu
 def test_against_the_oracle(device, dtype, activation):
     options = {"capacity_factor": 1.0, "group_size": 20, "priority": "gate", "router_bias": True}
     layer, x = layer_and_input((2, 20, 16), 24, 4, device, dtype, activation=activation, **options)
@@ -42,6 +43,7 @@ def test_against_the_oracle(device, dtype, activation):
     ],
     ids=name_of,
 )
+@pytest.mark.cpu
 def test_options_with_nan_in_padding(device, options, called):
     layer, x = layer_and_input((2, 20, 16), 24, 4, device, **options)
     if called:
@@ -53,6 +55,7 @@ def test_options_with_nan_in_padding(device, options, called):
     ("tokens", "width", "experts", "top_k", "jitter"),
     [(1, 64, 8, 1, 0), (8, 64, 130, 2, 0), (150, 72, 20, 1, 0.5), (700, 64, 4, 2, 0.01)],
 )
+@pytest.mark.cpu
 def test_sizes_and_jitter(device, tokens, width, experts, top_k, jitter):
     options = {"top_k": top_k, "jitter": jitter, "activation": "swiglu"}
     check_layer(*layer_and_input((tokens, width), 64, experts, device, BF16, **options))
@@ -69,6 +72,7 @@ def test_a_step_without_gradients_gives_the_same_result(device, tokens, options)
 
 
 @pytest.mark.parametrize(("dtype", "top_k"), [(BF16, 1), (FP16, 2)], ids=name_of)
+@pytest.mark.cpu
 def test_autocast_with_an_fp32_residual(device, dtype, top_k):
     options = {"top_k": top_k, "activation": "gelu", "expert_bias": True}
     layer, x = layer_and_input((40, 16), 24, 4, device, **options)
@@ -76,6 +80,7 @@ def test_autocast_with_an_fp32_residual(device, dtype, top_k):
         check_layer(layer, x, residual=torch.randn_like(x, requires_grad=True))
 
 
+@pytest.mark.cpu
 def test_bf16_experts_behind_an_fp32_router(device):
     layer, x = layer_and_input((40, 16), 24, 4, device, BF16)
     layer.router.float()
@@ -83,6 +88,7 @@ def test_bf16_experts_behind_an_fp32_router(device):
 
 
 @pytest.mark.parametrize("lay_out", LAYOUTS)
+@pytest.mark.cpu
 def test_strides_and_alignment(device, lay_out):
     layer, x = layer_and_input((2, 20, 16), 24, 4, device, BF16)
     for parameter in layer.parameters():
@@ -92,6 +98,7 @@ def test_strides_and_alignment(device, lay_out):
 
 
 @pytest.mark.parametrize("trained", range(5))
+@pytest.mark.cpu
 def test_frozen_inputs(device, trained):
     layer, x = layer_and_input((40, 16), 24, 4, device, router_bias=True)
     for at, tensor in enumerate([x, *layer.parameters()]):

@@ -30,6 +30,7 @@ class Block(nn.Module):
 @pytest.mark.parametrize(
     ("strict", "options"), [(False, {}), (True, {}), (False, TOP_2), (True, TOP_2)], ids=name_of
 )
+@pytest.mark.cpu
 def test_an_exported_model_trains_after_saving_and_loading(device, strict, options):
     model = Block(make_layer(device, router_bias=True, **options))
     example, sizes = torch.randn(40, 16).to(device), [{0: torch.export.Dim.DYNAMIC}]
@@ -49,6 +50,7 @@ def test_an_exported_model_trains_after_saving_and_loading(device, strict, optio
 
 
 @pytest.mark.parametrize(("options", "top_k", "matrices"), [({}, 1, 2), (TOP_2, 2, 3)], ids=name_of)
+@pytest.mark.cpu
 def test_flops(device, options, top_k, matrices):
     layer = make_layer(device, capacity_factor=None, **options)
     x = torch.randn(40, 16).to(device).requires_grad_()
@@ -60,6 +62,7 @@ def test_flops(device, options, top_k, matrices):
     assert counter.get_total_flops() == 3 * forward
 
 
+@pytest.mark.cpu
 def test_flops_of_the_fused_experts(device):
     """The counter's hooks make a layer call its modules, so the test above does not reach these."""
     inputs = ffn_inputs((40, 16), 24, 4, device, FP32, "swiglu")
@@ -117,6 +120,7 @@ def bytes_saved(layer, x):
 @pytest.mark.parametrize(
     ("activation", "top_k", "dropout"), [*((a, 1, 0) for a in ACTIVATIONS), ("swiglu", 2, 0.1)]
 )
+@pytest.mark.cpu
 def test_backward_keeps_only_x_and_the_pre_activation(device, activation, top_k, dropout):
     options = {"activation": activation, "top_k": top_k, "dropout": dropout}
     layer, x = layer_and_input((128, 64), 128, 4, device, BF16, **options)

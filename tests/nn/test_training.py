@@ -14,6 +14,7 @@ from tests.support.steps import BF16, FP16, FP32, name_of
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=name_of)
+@pytest.mark.cpu
 def test_autocast_with_a_linear_after_the_layer(device, dtype):
     layer, head = make_layer(device, activation="gelu"), nn.Linear(16, 3, device=device)
     x = torch.randn(40, 16).to(device).requires_grad_()

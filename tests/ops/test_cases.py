@@ -93,6 +93,7 @@ def test_capacity_above_the_token_count_keeps_all(device):
 
 
 @pytest.mark.parametrize("tokens", [4097, 66000])
+@pytest.mark.cpu
 def test_slots_count_up_across_tiles(device, tokens):
     logits = logits_for([1] * tokens, 2, device)
     routing = sk.route_logits(logits, capacity=tokens)
@@ -134,6 +135,7 @@ def test_padding_takes_no_capacity_and_counts_nowhere(device):
 
 @pytest.mark.parametrize("experts", [4, 130, None])
 @pytest.mark.parametrize("real", [0.0, 0.7])
+@pytest.mark.cpu
 def test_nan_in_padding_reaches_nothing(device, experts, real):
     x, weight = router_inputs((40, 16), experts or 1, device)
     mask = (torch.rand(40) < real).to(device)
@@ -206,6 +208,7 @@ def test_the_aux_loss_gradient_does_not_underflow_in_fp16(device):
     ],
     ids=name_of,
 )
+@pytest.mark.cpu
 def test_the_gradient_of_a_confident_router_does_not_cancel(device, experts, options, lead):
     x, weight = router_inputs((40, 16), experts, device)
     bias = lead * logits_for(2, experts, device)
@@ -221,6 +224,7 @@ def test_the_gradient_of_a_confident_router_does_not_cancel(device, experts, opt
 
 
 @pytest.mark.parametrize("experts", [8, 136])
+@pytest.mark.cpu
 def test_the_routers_share_of_dx_when_its_rows_are_nearly_equal(device, experts):
     """The shared row cancels in dx, so the bound is relative to the terms of the sum."""
     x, weight = router_inputs((40, 16), experts, device, BF16)

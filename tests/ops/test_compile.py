@@ -45,6 +45,7 @@ def test_the_layer_is_one_graph_for_any_token_count_and_routing(device, options)
         assert compiled(x).routing.capacity == layer(x).routing.capacity
 
 
+@pytest.mark.cpu
 def test_the_functions_with_every_option(device):
     def step(x, weight, bias, mask, factor):
         options = {"capacity_factor": factor, "mask": mask, "group_size": 10, "priority": "gate"}
@@ -66,6 +67,7 @@ def test_the_functions_with_every_option(device):
 
 @pytest.mark.parametrize("top_k", [1, 3])
 @torch._dynamo.config.patch(error_on_recompile=True)
+@pytest.mark.cpu
 def test_a_callers_choices_and_the_fused_experts_for_any_token_count(device, top_k):
     def step(expert, gate, inputs):
         routing = packed(expert, gate, 4, capacity_factor=0.9)
@@ -83,6 +85,7 @@ def test_a_callers_choices_and_the_fused_experts_for_any_token_count(device, top
 
 
 @pytest.mark.kernels
+@pytest.mark.cpu
 def test_a_compiled_layer_follows_each_change(device):
     layer = make_layer(device, dropout=0.1, balance_bias=True)
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")

@@ -1,6 +1,7 @@
 """The ops in `torch.ops.switch_kernels`, called with the arguments that they really get."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from tests.support.emulator import emulated_gpu
 from tests.support.ffn import ffn_inputs, layer_and_input, packed
 from tests.support.steps import FP32, VALUES, router_inputs
 
+CPU = torch.device("cpu")
 OPS = sorted(torch.ops.switch_kernels)
 # Nothing else has to agree with these lengths, or an index outside them names no row.
 FREE_LENGTHS = {
@@ -67,7 +69,9 @@ def every_step(device):
     ]
 
 
+@functools.cache
 def capture(device):
+    """Each op's arguments."""
     with Calls() as calls:
         sum(output.square().sum() for output in every_step(device)).backward()
     return {
@@ -76,15 +80,16 @@ def capture(device):
     }
 
 
-_captured = {}
+@pytest.fixture
+def samples(device):
+    return capture(device)
 
 
 @pytest.fixture
-def samples(device):
-    """Each op's arguments."""
-    if device not in _captured:
-        _captured[device] = capture(device)
-    return _captured[device]
+def launches():
+    """Of the emulator, since a bad argument that gets through could break a real GPU's context."""
+    with emulated_gpu() as names:
+        yield names
 
 
 def call(op, arguments):
@@ -109,26 +114,23 @@ def test_opcheck(samples, op):
     assert set(results.values()) == {"SUCCESS"}
 
 
-@pytest.mark.cpu
-@pytest.mark.kernels
 @pytest.mark.parametrize("op", OPS)
-def test_every_tensor_is_checked_before_any_launch(samples, op):
-    accepted = []
-    with emulated_gpu() as launches:
-        call(op, samples[op])  # leaves a plan behind, which must not let bad arguments through
-        launches.clear()
-        for name, tensor in samples[op].items():
-            if not isinstance(tensor, torch.Tensor):
-                continue
-            faults = {"dtype": tensor.to(torch.complex64), "device": tensor.to("meta")}
-            if (op, name) not in FREE_LENGTHS:
-                faults["length"] = tensor[1:] if tensor.ndim else tensor[None]
-            if tensor.ndim > 1 and (op, name) not in FREE_WIDTHS:
-                faults["width"] = tensor[..., 1:]
-            for kind, fault in faults.items():
-                with contextlib.suppress(TypeError, ValueError):
-                    call(op, samples[op] | {name: fault})
-                    accepted.append((name, kind))
+def test_every_tensor_is_checked_before_any_launch(launches, op):
+    arguments, accepted = capture(CPU)[op], []
+    call(op, arguments)  # leaves a plan behind, which must not let bad arguments through
+    launches.clear()
+    for name, tensor in arguments.items():
+        if not isinstance(tensor, torch.Tensor):
+            continue
+        faults = {"dtype": tensor.to(torch.complex64), "device": tensor.to("meta")}
+        if (op, name) not in FREE_LENGTHS:
+            faults["length"] = tensor[1:] if tensor.ndim else tensor[None]
+        if tensor.ndim > 1 and (op, name) not in FREE_WIDTHS:
+            faults["width"] = tensor[..., 1:]
+        for kind, fault in faults.items():
+            with contextlib.suppress(TypeError, ValueError):
+                call(op, arguments | {name: fault})
+                accepted.append((name, kind))
     assert (accepted, launches) == ([], [])
 
 
@@ -147,16 +149,15 @@ BAD_OPTIONS = {
 }
 
 
-@pytest.mark.cpu
-@pytest.mark.kernels
 @pytest.mark.parametrize("op", OPS)
-def test_a_bad_option_is_refused_or_changes_nothing(samples, op):
+def test_a_bad_option_is_refused_or_changes_nothing(launches, op):
     """A backward op gets all of its forward op's options, and has no use for some."""
-    expected = call(op, samples[op])
-    for name in BAD_OPTIONS.keys() & samples[op].keys():
+    arguments = capture(CPU)[op]
+    expected = call(op, arguments)
+    for name in BAD_OPTIONS.keys() & arguments.keys():
         for value in BAD_OPTIONS[name]:
             with contextlib.suppress(TypeError, ValueError):
-                actual = call(op, samples[op] | {name: value})
+                actual = call(op, arguments | {name: value})
                 torch.testing.assert_close(actual, expected, rtol=0, atol=0, msg=f"{name}={value}")
 
 

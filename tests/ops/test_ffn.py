@@ -40,6 +40,7 @@ def test_biases_a_residual_and_drops(device, activation, top_k):
 
 
 @pytest.mark.parametrize("absent", ["b_in", "b_out"])
+@pytest.mark.cpu
 def test_one_bias_alone(device, absent):
     inputs, *rest = small(device, FP32, bias=True)
     del inputs[absent]
@@ -61,6 +62,7 @@ def test_autocast_writes_weight_gradients_in_fp32(device, target, dtype, top_k):
         assert (grads[name] != grads[name].to(dtype)).float().mean() > 0.5, name
 
 
+@pytest.mark.cpu
 def test_autocast_takes_tensors_of_different_dtypes(device):
     inputs, *rest = small(device, FP32, "gelu")
     inputs["x"] = inputs["x"].detach().to(BF16).requires_grad_()
@@ -72,6 +74,7 @@ def test_autocast_takes_tensors_of_different_dtypes(device):
 @pytest.mark.parametrize(
     ("dtype", "added"), [(BF16, FP32), (FP32, FP16), (FP16, BF16)], ids=name_of
 )
+@pytest.mark.cpu
 def test_a_residual_of_another_dtype_and_another_width(device, dtype, added, top_k):
     inputs, *rest = small(device, dtype, top_k=top_k, out=40)
     check_ffn(with_residual(inputs, added), *rest, capacity_factor=0.7)
@@ -122,18 +125,21 @@ def test_a_token_that_names_an_expert_twice(device):
 
 @pytest.mark.parametrize("top_k", [1, 3])
 @pytest.mark.parametrize(("tokens", "chosen"), [(0, 0), (TOKENS, -1), (TOKENS, 0), (TOKENS, 3)])
+@pytest.mark.cpu
 def test_no_tokens_no_choices_or_one_busy_expert(device, tokens, chosen, top_k):
     inputs, expert, *rest = small(device, FP32, top_k=top_k, tokens=tokens, bias=True)
     check_ffn(with_residual(inputs), torch.full_like(expert, chosen), *rest)
 
 
 @pytest.mark.parametrize("shape", [(WIDTH,), (2, 4, 5, WIDTH)])
+@pytest.mark.cpu
 def test_leading_dimensions(device, shape):
     inputs = ffn_inputs(shape, HIDDEN, EXPERTS, device, BF16)
     check_ffn(inputs, *random_choices(shape[:-1], EXPERTS, 1, device))
 
 
 @pytest.mark.parametrize("trained", ["x", "w_in", "w_out", "b_in", "b_out", "residual", "gate"])
+@pytest.mark.cpu
 def test_frozen_inputs(device, trained):
     inputs, expert, gate, activation = small(device, FP32, "gelu", bias=True)
     inputs = {n: t.requires_grad_(n == trained) for n, t in with_residual(inputs).items()}
@@ -158,12 +164,14 @@ def test_backward_twice_and_forward_without_gradients(device, activation, top_k)
 
 
 @pytest.mark.parametrize("lay_out", LAYOUTS)
+@pytest.mark.cpu
 def test_strides_and_alignment(device, lay_out):
     inputs, *rest = small(device, BF16, "swiglu", bias=True)
     inputs = {n: lay_out(t.detach()).requires_grad_() for n, t in with_residual(inputs).items()}
     check_ffn(inputs, *rest, lay_out=lay_out)
 
 
+@pytest.mark.cpu
 def test_tensors_with_stride_zero(device):
     inputs, *rest = small(device, FP32, bias=True)
     inputs = {
@@ -174,7 +182,11 @@ def test_tensors_with_stride_zero(device):
 
 
 @pytest.mark.parametrize(("width", "hidden", "out"), [(1, 1, 1), (7, 33, 5), (66, 9, 130)])
-@pytest.mark.parametrize(("dtype", "activation"), [(BF16, "swiglu"), (FP32, "gelu")], ids=name_of)
+@pytest.mark.parametrize(
+    ("dtype", "activation"),
+    [(BF16, "swiglu"), pytest.param(FP32, "gelu", marks=pytest.mark.cpu)],
+    ids=name_of,
+)
 def test_unaligned_widths(device, width, hidden, out, dtype, activation):
     inputs = ffn_inputs((TOKENS, width), hidden, 3, device, dtype, activation, bias=True, out=out)
     check_ffn(inputs, *random_choices((TOKENS,), 3, 2, device), activation)
@@ -212,6 +224,7 @@ def test_many_experts_of_which_few_are_busy(device):
     ("activation", "top_k", "tokens", "hidden"),
     [("relu", 1, 40, 24), ("swiglu", 3, 40, 24), ("gelu", 1, 3, 72), ("swiglu", 1, 600, 136)],
 )
+@pytest.mark.cpu
 def test_backward_uses_the_dropout_of_forward(device, activation, top_k, tokens, hidden):
     inputs = ffn_inputs((tokens, WIDTH), hidden, 3, device, BF16, activation, bias=True, out=hidden)
     choices = random_choices((tokens,), 3, top_k, device)

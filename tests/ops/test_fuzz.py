@@ -178,7 +178,13 @@ BATCHES = [*[routing_step] * 8, *[fused_experts] * 5, *[layer_step] * 4]
 BATCHES += [own_choices, own_choices, grouped_matmul]
 
 
-@pytest.mark.parametrize(("batch", "check"), list(enumerate(BATCHES)))
+@pytest.mark.parametrize(
+    ("batch", "check"),
+    [
+        pytest.param(batch, check, marks=[pytest.mark.cpu] if batch % 2 else [])
+        for batch, check in enumerate(BATCHES)
+    ],
+)
 def test_random_cases(device, target, batch, check):
     cases = int(os.environ.get("FUZZ_CASES", len(BATCHES) if target == "gpu" else 120))
 

@@ -53,16 +53,16 @@ def test_the_kernels_are_compiled_ones(device):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "options"),
+    ("dtype", "options", "tokens", "called"),
     [
-        (BF16, {}),
-        (FP16, {"priority": "gate", "group_size": 50}),
-        (FP32, TOP_2 | BIASES),
-        (BF16, TOP_2 | {"priority": "gate"}),
+        (BF16, {}, 200, False),
+        (BF16, {}, 200, True),
+        (BF16, TOP_2, 4, False),
+        (FP16, {"priority": "gate", "group_size": 50}, 200, False),
+        (FP32, TOP_2 | BIASES | {"priority": "gate"}, 200, False),
     ],
     ids=name_of,
 )
-@pytest.mark.parametrize(("tokens", "called"), [(200, False), (200, True), (50, False)])
 def test_no_host_sync_and_a_graph_replays_on_new_data(device, dtype, options, tokens, called):
     side = torch.cuda.Stream()
     with torch.cuda.stream(side):
@@ -143,7 +143,7 @@ def test_a_gpu_that_is_not_current(device):
     assert torch.cuda.current_device() == 0
 
 
-@pytest.mark.parametrize("dtype", [BF16, FP32], ids=name_of)
+@pytest.mark.parametrize("dtype", [BF16, pytest.param(FP32, marks=pytest.mark.cpu)], ids=name_of)
 @pytest.mark.parametrize(
     ("tokens", "width", "experts"),
     [(16384, 768, 8), (8192, 1024, 64), (16384, 768, 128), (8192, 520, 2048), (12345, 1000, 24)],

@@ -23,12 +23,14 @@ from tests.support.steps import BF16, DTYPES, FP32, name_of
         ([129, 0, 255], 130, 35, 260),
     ],
 )
+@pytest.mark.cpu
 def test_against_a_matmul_per_expert(device, sizes, unused, inputs, outputs, dtype):
     check_grouped(sizes, unused, inputs, outputs, dtype, device)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
 @pytest.mark.parametrize(("sizes", "unused"), [([0, 0], 3), ([0, 17, 0, 1, 16, 0], 20), ([300], 1)])
+@pytest.mark.cpu
 def test_a_bias(device, sizes, unused, dtype):
     check_grouped(sizes, unused, 24, 40, dtype, device, bias=True)
 

@@ -28,6 +28,7 @@ def test_jitter_reaches_the_router_alone(device):
 
 @pytest.mark.parametrize(("tokens", "experts"), [(20, 4), (150, 20), (140, 70), (40, 130)])
 @pytest.mark.parametrize("dtypes", [(BF16, BF16), (FP16, FP16), (FP32, BF16)], ids=str)
+@pytest.mark.cpu
 def test_backward_uses_the_noise_of_forward(device, tokens, experts, dtypes):
     x, weight = router_inputs((2, tokens // 2, 136), experts, device, *dtypes)
     mask = (torch.rand(x.shape[:-1]) > 0.2).to(device)
@@ -36,6 +37,7 @@ def test_backward_uses_the_noise_of_forward(device, tokens, experts, dtypes):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=name_of)
+@pytest.mark.cpu
 def test_a_small_jitter_is_not_rounded_to_the_tokens_dtype(device, dtype):
     check_step(*router_inputs((70, 16), 4, device, dtype), jitter=0.001)
 
@@ -63,6 +65,7 @@ def test_each_call_draws_new_noise_from_torchs_generator(device):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.cpu
 def test_compiled_it_gives_the_eager_result_as_the_jitter_changes(device, backend):
     torch.compiler.reset()
     layer = make_layer(device)
@@ -78,6 +81,7 @@ def test_compiled_it_gives_the_eager_result_as_the_jitter_changes(device, backen
 
 
 @pytest.mark.kernels
+@pytest.mark.cpu
 def test_compiled_and_checkpointed_each_call_keeps_its_own_noise(device):
     layer = sk.SwitchLayer(8, 8, 8, jitter=0.5, device=device)
     nn.init.eye_(layer.router.weight)

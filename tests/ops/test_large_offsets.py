@@ -22,6 +22,7 @@ def spread(tensor):
 
 
 @pytest.mark.parametrize("experts", [8, 136])
+@pytest.mark.cpu
 def test_rows_far_apart(device, experts):
     tensors = (
         *router_inputs((40, 16), experts, device, BF16),

@@ -34,6 +34,7 @@ def test_repeated_missing_and_masked_choices_with_gates_of_either_sign(device, o
 @pytest.mark.parametrize(
     ("index", "real"), [(torch.int32, BF16), (torch.int64, FP16), (torch.int32, FP32)], ids=name_of
 )
+@pytest.mark.cpu
 def test_dtypes(device, index, real):
     expert, gate = random_choices((40,), 5, 3, device)
     check_choices(expert.to(index), gate.detach().to(real).requires_grad_(), 5)
@@ -54,6 +55,7 @@ def test_a_token_may_name_an_expert_twice(device):
 
 
 @pytest.mark.parametrize("lay_out", LAYOUTS)
+@pytest.mark.cpu
 def test_strides(device, lay_out):
     expert, gate = random_choices((2, 20), 5, 3, device)
     check_choices(lay_out(expert), lay_out(gate.detach()).requires_grad_(), 5)
@@ -67,6 +69,7 @@ def test_sizes(device, shape, experts, top_k):
 
 
 @pytest.mark.parametrize("top_k", [1, 3])
+@pytest.mark.cpu
 def test_a_routers_own_choices_give_its_routing(device, top_k):
     options = {"priority": "gate", "group_size": 20, "capacity_factor": 0.8}
     routed = sk.route_logits(torch.randn(40, 5).to(device), top_k=top_k, **options)

@@ -21,6 +21,7 @@ from tests.support.strides import LAYOUTS
 
 @pytest.mark.parametrize("experts", [5, 130])
 @pytest.mark.parametrize(("x_dtype", "w_dtype"), PAIRS, ids=name_of)
+@pytest.mark.cpu
 def test_dtypes(device, x_dtype, w_dtype, experts):
     x, weight = router_inputs((3, 23, 40), experts, device, x_dtype, w_dtype)
     bias = torch.randn(experts).to(weight).requires_grad_()
@@ -45,6 +46,7 @@ def test_dtypes(device, x_dtype, w_dtype, experts):
     ],
 )
 @pytest.mark.parametrize("dtype", [BF16, FP32], ids=name_of)
+@pytest.mark.cpu
 def test_sizes(device, tokens, width, experts, dtype):
     check_step(*router_inputs((tokens, width), experts, device, dtype))
 
@@ -70,6 +72,7 @@ def test_options(device, options, priority, layout):
 
 
 @pytest.mark.parametrize("options", [{}, {"group_size": 10, "priority": "gate"}], ids=name_of)
+@pytest.mark.cpu
 def test_no_capacity_drops_nothing(device, options):
     x, weight = router_inputs((30, 16), 4, device)
     routing = check_step(x, weight, capacity_factor=None, layout="packed", **options)
@@ -87,18 +90,21 @@ def test_more_tiles_and_groups_than_one_scan_step(device, layout):
 
 @pytest.mark.parametrize("experts", [3, 200])
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+@pytest.mark.cpu
 def test_route_logits(device, dtype, experts):
     logits = torch.randn(2, 21, experts).to(device, dtype).requires_grad_()
     check_step(logits, None, mask=(torch.rand(2, 21) > 0.3).to(device, torch.int64))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+@pytest.mark.cpu
 def test_separate_route_and_dispatch(device, dtype):
     check_step(*router_inputs((50, 24), 4, device, dtype), fused=False)
 
 
 @pytest.mark.parametrize("width", [16, 5])
 @pytest.mark.parametrize(("dtype", "added"), PAIRS, ids=name_of)
+@pytest.mark.cpu
 def test_residual_of_any_dtype_and_another_width(device, dtype, added, width):
     residual = torch.randn(20, width).to(device, added).requires_grad_()
     check_step(*router_inputs((20, 8), 3, device, dtype), residual=residual)
@@ -106,6 +112,7 @@ def test_residual_of_any_dtype_and_another_width(device, dtype, added, width):
 
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize(("dtype", "low"), [p for p in PAIRS if p[1] != FP32], ids=name_of)
+@pytest.mark.cpu
 def test_autocast_narrows_the_buffer_and_not_the_router(device, dtype, low, fused):
     x, weight = router_inputs((40, 24), 4, device, dtype, FP32)
     with torch.autocast(device.type, low):
@@ -115,6 +122,7 @@ def test_autocast_narrows_the_buffer_and_not_the_router(device, dtype, low, fuse
 
 @pytest.mark.parametrize("experts", [4, 136])
 @pytest.mark.parametrize("lay_out", LAYOUTS)
+@pytest.mark.cpu
 def test_strides_and_alignment(device, lay_out, experts):
     x, weight = router_inputs((2, 20, 16), experts, device, BF16)
     tensors = (x, weight, torch.randn(experts).to(x), torch.randn_like(x))
@@ -136,6 +144,7 @@ def test_gradients_with_stride_zero(device):
 
 
 @pytest.mark.parametrize("field", VALUES)
+@pytest.mark.cpu
 def test_each_field_alone_has_its_gradient(device, field):
     x, weight = router_inputs((40, 16), 4, device)
     x64, weight64 = oracle.leaf(x), oracle.leaf(weight)
@@ -147,6 +156,7 @@ def test_each_field_alone_has_its_gradient(device, field):
 
 @pytest.mark.parametrize("experts", [4, 130])
 @pytest.mark.parametrize("trained", range(3))
+@pytest.mark.cpu
 def test_frozen_inputs(device, trained, experts):
     inputs = [*router_inputs((40, 16), experts, device), torch.randn(experts).to(device)]
     check_step(*(t.detach().requires_grad_(i == trained) for i, t in enumerate(inputs)))

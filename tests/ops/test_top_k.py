@@ -97,6 +97,7 @@ def test_the_aux_loss_shows_a_non_finite_token_even_if_it_is_dropped(device, sco
 
 @pytest.mark.parametrize("score", SCORES)
 @pytest.mark.parametrize("top_k", [1, 3])
+@pytest.mark.cpu
 def test_no_choice_bias_opens_a_closed_expert(device, score, top_k):
     logits = torch.randn(40, 5).to(device)
     logits[:, 1] = -INF
@@ -115,6 +116,7 @@ def test_saturated_sigmoid_scores_keep_their_order_and_ratios(device, centre, to
 
 @pytest.mark.parametrize("score", SCORES)
 @pytest.mark.parametrize("top_k", [1, 3])
+@pytest.mark.cpu
 def test_normalising_scores_that_underflow_and_that_a_bias_chose(device, score, top_k):
     logits = (torch.randn(40, 5) + torch.tensor([0, -200, -200, -200, 0])).to(device)
     bias = torch.tensor([0.0, 4, 3, 2, 0], device=device)
@@ -133,7 +135,9 @@ def test_uniform_routing_has_aux_loss_one(device, score, top_k):
 @pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize("normalize", [False, True])
 @pytest.mark.parametrize("score", SCORES)
-@pytest.mark.parametrize(("experts", "top_k"), [(5, 1), (5, 3), (130, 2)])
+@pytest.mark.parametrize(
+    ("experts", "top_k"), [(5, 1), (5, 3), pytest.param(130, 2, marks=pytest.mark.cpu)]
+)
 def test_scores_and_gates(device, experts, top_k, score, normalize, biased):
     x, weight = router_inputs((40, 16), experts, device)
     options = {"top_k": top_k, "score": score, "normalize": normalize}
@@ -152,6 +156,7 @@ def test_scores_and_gates(device, experts, top_k, score, normalize, biased):
     ],
     ids=name_of,
 )
+@pytest.mark.cpu
 def test_capacity_options_with_nan_in_padding(device, options, layout):
     x, weight = router_inputs((4, 24, 16), 5, device)
     mask = (torch.rand(4, 24) > 0.2).to(device)
@@ -163,6 +168,7 @@ def test_capacity_options_with_nan_in_padding(device, options, layout):
     ("tokens", "experts", "top_k"),
     [(0, 5, 3), (1, 2, 2), (33, 32, 32), (150, 64, 8), (20, 1000, 6), (4100, 8, 2)],
 )
+@pytest.mark.cpu
 def test_sizes(device, tokens, experts, top_k):
     x, weight = router_inputs((tokens, 24), experts, device, BF16)
     check_step(x, weight, top_k=top_k, normalize=True, layout="packed")
@@ -170,6 +176,7 @@ def test_sizes(device, tokens, experts, top_k):
 
 @pytest.mark.parametrize("width", [16, 5])
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+@pytest.mark.cpu
 def test_dtypes_and_a_residual(device, dtype, width):
     residual = torch.randn(40, width).to(device).requires_grad_()
     logits = torch.randn(40, 5).to(device, dtype).requires_grad_()
@@ -177,6 +184,7 @@ def test_dtypes_and_a_residual(device, dtype, width):
 
 
 @pytest.mark.parametrize("field", VALUES)
+@pytest.mark.cpu
 def test_each_field_alone_has_its_gradient(device, field):
     logits = torch.randn(40, 5).to(device).requires_grad_()
     logits64, options = oracle.leaf(logits), {"top_k": 3, "score": "sigmoid", "normalize": True}
