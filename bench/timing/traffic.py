@@ -5,11 +5,10 @@ import os
 import tempfile
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import switch_kernels as sk
 from bench.cases import BF16, Case, parse_case
@@ -22,31 +21,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--case", type=parse_case, default="small", help="T is per rank")
 
 
+class _SentBytes(TorchDispatchMode):
+    """Counts what each all-to-all sends to other ranks, in forward and backward."""
+
+    total = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__.startswith("all_to_all_single"):
+            source, _, sent, _ = args
+            leaving = sum(sent) - sent[dist.get_rank()]
+            self.total += leaving * source.shape[1:].numel() * source.element_size()
+        return func(*args, **(kwargs or {}))
+
+
 def _count(case: Case, factor: float | None) -> tuple[int, int]:
     """This rank's all-to-all bytes in one step, and the least: two rows per token that crosses."""
-    rank, ranks, exchange = dist.get_rank(), dist.get_world_size(), dist.all_to_all_single
-    sent = 0
-
-    def counted(out: Tensor, source: Tensor, *splits: Any, **options: Any) -> None:
-        nonlocal sent
-        staying = splits[1][rank] if splits else len(source) // ranks
-        sent += (len(source) - staying) * source.shape[1:].numel() * source.element_size()
-        exchange(out, source, *splits, **options)
-
+    rank, ranks = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(0)
     layer = sk.SwitchLayer(case.width, 8, case.experts, capacity_factor=factor, dtype=BF16)
     weight = layer.router.weight.data = draw_weight(case, torch.device("cpu")).detach()
     torch.manual_seed(rank + 1)
     x = draw_tokens(case, weight).requires_grad_()
     sk.distributed.shard_experts(layer, dist.init_device_mesh("cpu", (ranks,)))
-    with mock.patch.object(dist, "all_to_all_single", counted):
+    with _SentBytes() as sent:
         output, loss, routing = layer(x)
         (output.sum() + loss).backward()
     kept = routing.kept.view(ranks, -1).sum(1)
     arriving = torch.empty_like(kept)
-    exchange(arriving, kept)
+    dist.all_to_all_single(arriving, kept)
     travelling = (kept + arriving).sum() - 2 * kept[rank]
-    return sent, 2 * int(travelling) * case.width * x.element_size()
+    return sent.total, 2 * int(travelling) * case.width * x.element_size()
 
 
 def _rank(rank: int, ranks: int, case: Case, store: Path) -> None:

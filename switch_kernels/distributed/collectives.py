@@ -1,97 +1,54 @@
-"""The differentiable collectives of a sharded layer."""
+"""Differentiable collectives over the dimensions of a mesh, whose last one holds the experts."""
 
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.autograd import Function
 from torch.distributed import DeviceMesh
 
-Grads = tuple[Tensor | None, ...]
+from switch_kernels.runtime import private
 
 
-def _exchange(
-    rows: Tensor, sent: list[int], received: list[int], length: int, group: Any
+def exchange(
+    rows: Tensor,
+    mesh: DeviceMesh,
+    sent: list[int] | None = None,
+    received: list[int] | None = None,
 ) -> Tensor:
-    out = rows.new_empty(length, rows.shape[1])
-    out[sum(received) :].zero_()
-    source = rows[: sum(sent)].contiguous()
-    dist.all_to_all_single(out[: sum(received)], source, received, sent, group)
-    return out
+    """Sends each rank of the expert dimension its run of `rows`. Runs are equal by default."""
+    return private.all_to_all(rows.contiguous(), received, sent, mesh.get_group(mesh.ndim - 1))
 
 
-class Exchange(Function):
-    """Sends each rank its run of `rows`, and returns `length` rows that start with what came.
+def gather_replicas(rows: Tensor, mesh: DeviceMesh) -> Tensor:
+    """The `[R, width]` rows of all ranks that hold this rank's experts, in the mesh's order."""
+    for dim in reversed(range(mesh.ndim - 1)):
+        rows = private.all_to_all(rows.repeat(mesh.size(dim), 1), None, None, mesh.get_group(dim))
+    return rows
 
-    The `anchors` are parameters. They make every rank join the backward exchange, even one whose
-    own rows need no gradient.
+
+def reduce(values: Tensor, mesh: DeviceMesh, op: str = "sum") -> Tensor:
+    """Reduces over all ranks of the mesh. A sum's gradient is the sum of the ranks' gradients."""
+    for dim in range(mesh.ndim):
+        values = private.all_reduce(values, op, mesh.get_group(dim))
+    return values
+
+
+def depend_on(rows: Tensor, *anchors: Tensor) -> Tensor:
+    """`rows`, which need a gradient if any of the `anchors` does.
+
+    Otherwise this rank's backward would skip a collective in which the others wait for it.
     """
+    if rows.requires_grad or not torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return rows
+    return _DependOn.apply(rows, *anchors)
+
+
+class _DependOn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, *anchors: Tensor) -> Tensor:
+        ctx.no_grads = [None for _ in anchors]
+        return rows
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        rows: Tensor,
-        sent: list[int],
-        received: list[int],
-        length: int,
-        group: Any,
-        *anchors: Tensor,
-    ) -> Tensor:
-        ctx.way_back = (received, sent, len(rows), group)
-        return _exchange(rows, sent, received, length, group)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Grads:
-        return Exchange.apply(grad, *ctx.way_back), *[None] * (len(ctx.needs_input_grad) - 1)
-
-
-class SumOverRanks(Function):
-    """The sum over a group, whose gradient is the sum of the ranks' gradients."""
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, group: Any) -> Tensor:
-        ctx.group = group
-        total = values.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=group)
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Grads:
-        return SumOverRanks.apply(grad, ctx.group), None
-
-
-class LocalShard(Function):
-    """A rank's shard of a parameter. Its gradient becomes that of the mean of the ranks' losses.
-
-    What arrives is already the sum over the expert dimension, since all its ranks use the shard.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, shard: Tensor, mesh: DeviceMesh) -> Tensor:
-        ctx.mesh = mesh
-        return shard
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Grads:
-        mesh = ctx.mesh
-        grad = (grad / mesh.size()).contiguous()
-        if mesh.ndim == 2:
-            dist.all_reduce(grad, group=mesh.get_group(0))
-        return grad, None
-
-
-class GatherShards(Function):
-    """A group's shards, joined along the first dimension."""
-
-    @staticmethod
-    def forward(ctx: Any, shard: Tensor, group: Any) -> Tensor:
-        ctx.group = group
-        whole = shard.new_empty(group.size() * len(shard), *shard.shape[1:])
-        dist.all_gather(list(whole.chunk(group.size())), shard.contiguous(), group)
-        return whole
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Grads:
-        group = ctx.group
-        return SumOverRanks.apply(grad, group).chunk(group.size())[group.rank()], None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad, *ctx.no_grads

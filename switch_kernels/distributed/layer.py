@@ -1,110 +1,173 @@
 """The forward pass of a layer whose experts live on several ranks."""
 
-import contextlib
+from contextlib import nullcontext
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.nn import functional as F
 
-from switch_kernels import reference
-from switch_kernels.distributed.collectives import Exchange, GatherShards, LocalShard, SumOverRanks
-from switch_kernels.functional import combine, dispatch, route_logits
+from switch_kernels.distributed.agreement import Agreement, Settings, Traffic
+from switch_kernels.distributed.collectives import depend_on, exchange, reduce
+from switch_kernels.distributed.parameters import local_parameters, shard, sharded_parameters
+from switch_kernels.distributed.slices import Copies, take_from_first
+from switch_kernels.functional import combine, expert_ffn, kernels, route_choices
+from switch_kernels.nn.experts import Experts
 from switch_kernels.nn.layer import SwitchLayer, SwitchOutput
-from switch_kernels.options import expert_capacity
+from switch_kernels.nn.plain import is_plain
+from switch_kernels.nn.router import Router
+from switch_kernels.ops.route.op import RouteInputs
+from switch_kernels.ops.route.reference import aux_loss
+from switch_kernels.options import Options, compute_dtype, count_rows, expert_capacity, validated
 from switch_kernels.routing import Routing
+from switch_kernels.runtime import private
 
-NO_DDP = (
+_NO_DDP = (
     "DistributedDataParallel would average different experts together; after shard_experts, use "
     "fully_shard(model, mesh=mesh)"
 )
 
 
-class _WithoutHooks(nn.Module):
-    """Calls the experts past FSDP's hooks, which would gather all of them on every rank."""
-
-    def __init__(self, experts: nn.Module) -> None:
-        super().__init__()
-        self.experts = experts
-
-    def forward(self, rows: Tensor, offsets: Tensor) -> Tensor:
-        return self.experts.forward(rows, offsets)
-
-
 class ShardedSwitchLayer(SwitchLayer):
     """What `shard_experts` turns a layer into. The mesh's last dimension holds the experts."""
 
-    mesh: DeviceMesh
+    def _shard(self, mesh: DeviceMesh, copies: DeviceMesh | None) -> None:
+        self.mesh = mesh
+        self._agreement = Agreement(mesh)
+        self._copies = None if copies is None else Copies(copies, mesh)
+        self._router_sharding = shard(self.router, Router, mesh, gathered=True)
+        self._experts_sharding = shard(self.experts, Experts, mesh, gathered=False)
+        self._equalise_replicas()
+
+    def reset_parameters(self) -> None:
+        """Draws new weights, which are equal on ranks that hold the same experts."""
+        super().reset_parameters()
+        self._equalise_replicas()
+
+    def rebalance(self, counts: Tensor, rate: float = 1e-3) -> None:
+        """`SwitchLayer.rebalance`, with this rank's `counts`, which it sums over the mesh."""
+        super().rebalance(counts, 0.0)  # only checks them, before any rank waits for this one
+        total = reduce(counts.detach().to(self.mesh.device_type, torch.float64), self.mesh)
+        super().rebalance(total, rate)
+
+    def _equalise_replicas(self) -> None:
+        *replicas, shards = self.mesh.get_all_groups()
+        if self._copies is not None:
+            replicas += self._copies.across.get_all_groups()
+        for module in (self.router, self.experts):
+            for tensor in (*module.parameters(), *module.buffers()):
+                split = isinstance(tensor, DTensor) and tensor.placements[-1].is_shard()
+                take_from_first(tensor, replicas if split else [*replicas, shards])
 
     def _switch(self, x: Tensor, mask: Tensor | None, residual: Tensor | None) -> SwitchOutput:
-        if nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None:
-            raise TypeError(NO_DDP)  # it was wrapped before it was sharded
-        group = self.mesh.get_group(self.mesh.ndim - 1)
-        router, shards = self._local_shards(self.router), self._local_shards(self.experts)
-        weight = GatherShards.apply(router["weight"], group)
-        bias = GatherShards.apply(router["bias"], group) if "bias" in router else None
-        buffer, routing = self._dispatch(x, weight, bias, mask=mask, **self._agreed_options(x))
-
-        sent, received, local_expert = _plan_exchange(routing, group)
-        rows = buffer.flatten(0, -2)
-        anchors = (weight, *shards.values())
-        arrived = Exchange.apply(rows, sent, received, sum(received), group, *anchors)
-        done = self._run_local_experts(arrived, local_expert, shards)
-        returned = Exchange.apply(done, received, sent, len(rows), group)
-        return SwitchOutput(
-            combine(returned, routing, residual), self._global_loss(routing), routing
+        if private.inside_ddp():
+            raise TypeError(_NO_DDP)
+        check_rank_is_one_group(self)
+        options = validated(self._options(), self.num_experts)
+        parameters = [
+            *sharded_parameters("router", self.router, self._router_sharding),
+            *sharded_parameters("experts", self.experts, self._experts_sharding),
+        ]
+        trainable = [parameter for parameter in parameters if parameter.requires_grad]
+        settings = Settings(
+            training=bool(self.training),
+            dtype=compute_dtype(x),
+            weight_dtype=parameters[-1].dtype if parameters else None,
+            top_k=options.top_k,
+            capacity=options.capacity,
+            capacity_factor=options.capacity_factor,
+            requires_grad=torch.is_grad_enabled() and (len(trainable) > 0 or x.requires_grad),
+            trainable_parameters=len(trainable),
+            # A compiler drops the exchange of the rows' gradients where nothing needs them.
+            compiled_without_input_grad=torch.compiler.is_compiling() and not x.requires_grad,
         )
+        buffer, routing = self._route_own_tokens(x, mask, options, settings)
+        rows = depend_on(buffer.flatten(0, -2), *trainable)
+        output = combine(self._through_experts(rows, routing, settings), routing, residual)
+        if self._copies is not None and self.training:
+            self._copies.check(output)
+        return SwitchOutput(output, self._global_loss(routing), routing)
 
-    def _local_shards(self, module: Any) -> dict[str, Tensor]:
-        parameters = module.named_parameters()
-        return {name: LocalShard.apply(p.to_local(), self.mesh) for name, p in parameters}
-
-    def _agreed_options(self, x: Tensor) -> dict[str, Any]:
+    def _route_own_tokens(
+        self, x: Tensor, mask: Tensor | None, options: Options, settings: Settings
+    ) -> tuple[Tensor, Routing]:
         """With a factor, the fullest rank sets C, so that none drops more than it would alone."""
-        options = self._capacity_options()
-        if options.get("capacity") is None:
-            if options["capacity_factor"] is None:
-                return {**options, "layout": "packed"}
-            tokens = torch.tensor(x.numel() // self.d_model, device=x.device)
-            dist.all_reduce(tokens, dist.ReduceOp.MAX)
-            factor = options["capacity_factor"]
-            options["capacity"] = expert_capacity(int(tokens), self.num_experts, factor)
-        return options
+        router, factor = self.router, options.capacity_factor
+        with local_parameters(router, self._router_sharding):
+            if factor is not None:
+                own = torch.full((self.num_experts,), count_rows(x), device=x.device)
+                most = self._agreement.most_tokens(settings, own)
+                capacity = expert_capacity(most, self.num_experts, factor, options.top_k)
+                options = options._replace(capacity=capacity)
+            if options.capacity is not None:
+                options = options._replace(layout="padded")
+            if not is_plain(router, *self._router_sharding.plain):
+                return self._route(x, mask, options, buffer=True)
+            inputs = RouteInputs(x, router.weight, router.bias, mask, router.choice_bias)
+            return kernels.routed(inputs, options, True)
 
-    def _run_local_experts(self, rows: Tensor, expert: Tensor, shards: dict[str, Tensor]) -> Tensor:
-        """Sorts rows from all ranks by `expert`, which is -1 for an unused one, and back."""
-        local = torch.arange(self.num_experts // self.mesh.size(-1), device=rows.device)
-        logits = torch.where(expert[:, None] == local, 0.0, -torch.inf)  # every gate is 1
-        routing = route_logits(logits, mask=expert >= 0, capacity_factor=None, layout="packed")
-        # FSDP's mixed precision narrows the input and not these shards, so follow the input.
-        narrow = rows.dtype.itemsize == 2 and any(s.dtype != rows.dtype for s in shards.values())
-        with torch.autocast(rows.device.type, rows.dtype) if narrow else contextlib.nullcontext():
-            args = (dispatch(rows, routing), routing.offsets)
-            named = {f"experts.{name}": shard for name, shard in shards.items()}
-            out = torch.func.functional_call(_WithoutHooks(self.experts), named, args)
-        return combine(out, routing)
+    def _through_experts(self, rows: Tensor, routing: Routing, settings: Settings) -> Tensor:
+        """Sends the buffer's rows to their experts' ranks, and returns what comes back."""
+        if settings.capacity is not None:
+            traffic = self._agreement.fixed_traffic(settings, routing.kept)
+        elif settings.capacity_factor is None:
+            traffic = self._agreement.exact_traffic(settings, routing.kept)
+        else:  # the ranks agreed when they set C
+            traffic = Traffic(exchange(routing.kept, self.mesh))
+        unused = 0 if traffic.sent is None else len(rows) - sum(traffic.sent)  # left by padding
+        if unused:
+            rows = rows[:-unused]
+        arrived = exchange(rows, self.mesh, traffic.sent, traffic.received)
+        done = self._run_own_experts(arrived, self._route_arrivals(traffic, routing.capacity))
+        returned = exchange(done, self.mesh, traffic.received, traffic.sent)
+        return F.pad(returned, (0, 0, 0, unused)) if unused else returned
+
+    def _route_arrivals(self, traffic: Traffic, capacity: int | None) -> Routing:
+        """Each received row goes to one of this rank's experts with a gate of 1, or is unused."""
+        arriving, experts = traffic.arriving, self.num_experts // self.mesh.size(-1)
+        expert = torch.arange(self.num_experts, device=arriving.device) % experts
+        if traffic.received is not None:
+            expert = expert.repeat_interleave(arriving, output_size=sum(traffic.received))
+        elif capacity is not None:
+            used = torch.arange(capacity, device=arriving.device) < arriving[:, None]
+            expert = torch.where(used, expert[:, None], -1)
+        expert = expert.view(-1, 1)
+        gate = torch.ones_like(expert, dtype=torch.float32)
+        return route_choices(expert, gate, experts, capacity_factor=None, layout="packed")
+
+    def _run_own_experts(self, rows: Tensor, routing: Routing) -> Tensor:
+        experts: Any = self.experts
+        with local_parameters(experts, self._experts_sharding) as shards:
+            # FSDP's mixed precision narrows the input and not these shards, so follow the input.
+            narrow = rows.dtype.itemsize == 2 and any(s.dtype != rows.dtype for s in shards)
+            with torch.autocast(rows.device.type, rows.dtype) if narrow else nullcontext():
+                if not is_plain(experts, *self._experts_sharding.plain):
+                    return depend_on(self._run_experts(rows, routing, None), rows, *shards)
+                return expert_ffn(
+                    rows,
+                    routing,
+                    experts.w_in,
+                    experts.w_out,
+                    b_in=experts.b_in,
+                    b_out=experts.b_out,
+                    activation=experts.activation,
+                    dropout=experts.dropout if experts.training else 0.0,
+                )
 
     def _global_loss(self, routing: Routing) -> Tensor:
         counts = routing.counts.double()  # exact, so that one sum can carry all three
-        local = torch.cat([counts, routing.prob_sum, (routing.z_loss * counts.sum())[None]])
-        counts, prob_sum, z_sum = SumOverRanks.apply(local, None).split(
-            [self.num_experts] * 2 + [1]
-        )
+        own = torch.cat([counts, routing.prob_sum, (routing.z_loss * counts.sum())[None]])
+        counts, prob_sum, z_sum = reduce(own, self.mesh).split([self.num_experts] * 2 + [1])
         counts = counts.detach()
         z_loss = z_sum[0] / counts.sum().clamp(min=1)
-        return self._loss(reference.aux_loss(counts, prob_sum), z_loss).to(routing.gate.dtype)
+        return self._loss(aux_loss(counts, prob_sum, routing.top_k), z_loss).to(routing.gate.dtype)
 
 
-def _plan_exchange(routing: Routing, group: Any) -> tuple[list[int], list[int], Tensor]:
-    """The rows sent to and received from each rank, and each received row's local expert."""
-    ranks, kept = group.size(), routing.kept
-    arriving = torch.empty_like(kept)  # by sender, then by local expert
-    dist.all_to_all_single(arriving, kept, group=group)
-    expert = torch.arange(len(kept), device=kept.device) % (len(kept) // ranks)
-    if routing.capacity is not None:
-        used = torch.arange(routing.capacity, device=kept.device) < arriving[:, None]
-        sizes = [used.numel() // ranks] * ranks
-        return sizes, sizes, torch.where(used, expert[:, None], -1).flatten()
-    sent, received = torch.stack([kept, arriving]).view(2, ranks, -1).sum(2).tolist()
-    return sent, received, expert.repeat_interleave(arriving, output_size=sum(received))
+def check_rank_is_one_group(layer: SwitchLayer) -> None:
+    """A sharded layer's capacity applies to all tokens of a rank."""
+    if layer.group_size is not None:
+        raise ValueError(
+            f"group_size must be None, got {layer.group_size}: each rank's tokens form one group"
+        )

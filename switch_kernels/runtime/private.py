@@ -130,3 +130,41 @@ def remove_load_hook(module: nn.Module, hook: Any) -> None:
     hooks = module._load_state_dict_post_hooks
     for key in [key for key, value in hooks.items() if value is hook]:
         del hooks[key]
+
+
+def all_to_all(
+    rows: torch.Tensor, received: list[int] | None, sent: list[int] | None, group: Any
+) -> torch.Tensor:
+    """torch's differentiable and traceable `all_to_all_single`, waited for."""
+    from torch.distributed import _functional_collectives as collectives  # slow to import
+
+    return collectives.wait_tensor(collectives.all_to_all_single(rows, received, sent, group))
+
+
+def all_reduce(values: torch.Tensor, op: str, group: Any) -> torch.Tensor:
+    """torch's differentiable and traceable `all_reduce`, waited for."""
+    from torch.distributed import _functional_collectives as collectives  # slow to import
+
+    return collectives.wait_tensor(collectives.all_reduce(values, op, group))
+
+
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    """Fails unless `condition` holds, without waiting for a GPU. `message` is under 255 bytes."""
+    torch._assert_async(condition, message)
+
+
+def swap_parameters(module: nn.Module, tensors: dict[str, torch.Tensor]) -> Any:
+    """A context in which `module` holds these tensors, as during `torch.func.functional_call`."""
+    return torch.nn.utils.stateless._reparametrize_module(module, tensors)
+
+
+def remove_fsdp_hooks(module: Any) -> None:
+    """Takes off the two forward hooks that `fully_shard` has put on `module`."""
+    state = module._get_fsdp_state()
+    state._pre_forward_hook_handle.remove()
+    state._post_forward_hook_handle.remove()
+
+
+def inside_ddp() -> bool:
+    """Whether a `DistributedDataParallel` module's forward is running."""
+    return torch.nn.parallel.DistributedDataParallel._active_ddp_module is not None

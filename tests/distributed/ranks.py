@@ -1,14 +1,14 @@
 """A pool of real processes that run test functions together, over gloo on loopback."""
 
 import datetime
-import multiprocessing
+import multiprocessing.connection
 import os
 import traceback
 
 import torch
 import torch.distributed as dist
 
-TIMEOUT = 120
+TIMEOUT = 300  # seconds; a cold compilation on a busy machine takes minutes
 
 
 def _serve(rank, size, rendezvous, pipe):
@@ -33,7 +33,10 @@ class Ranks:
         self.size, self.new_folder, self.workers = size, new_folder, []
 
     def _start(self):
-        context, rendezvous = multiprocessing.get_context("spawn"), self.new_folder() / "store"
+        context, rendezvous = multiprocessing.get_context("forkserver"), self.new_folder() / "store"
+        context.set_forkserver_preload(
+            ["tests.distributed.comparison", "switch_kernels.distributed"]
+        )
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             args = (rank, self.size, rendezvous, theirs)
