@@ -93,7 +93,7 @@ def test_bf16_with_jitter_through_the_kernels_follows_the_references_loss(device
         theirs = torch.tensor(train_lm.train(twin, data, steps, batch, device, bf16=True))
     assert not torch.equal(ours, theirs)
     ours, theirs = (losses.view(-1, stretch).mean(1) for losses in (ours, theirs))
-    torch.testing.assert_close(ours, theirs, rtol=0.03 if stretch > 1 else 2e-3, atol=0)
+    torch.testing.assert_close(ours, theirs, rtol=0.01 if stretch > 1 else 2e-3, atol=0)
     if stretch > 1:
         assert ours[-1] < 0.8 * ours[0]
 
