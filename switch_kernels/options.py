@@ -111,7 +111,7 @@ def _ratio(factor: float) -> tuple[int, int]:
 _cached_ratio = functools.lru_cache(_ratio)
 
 
-def _capacity(choices: int, experts: int, factor: float) -> int:
+def _capacity(choices: int, experts: int, factor: float) -> Any:
     numerator, denominator = (_ratio if torch.compiler.is_compiling() else _cached_ratio)(factor)
     capacity = choices * numerator // (denominator * experts)
     return max(1, capacity) if type(capacity) is int else torch.sym_max(1, capacity)

@@ -131,8 +131,10 @@ class SwitchLayer(nn.Module):
                 f"activation={activation!r}, dropout={dropout} and expert_bias={expert_bias} "
                 "configure the built-in experts; leave them at their defaults when passing experts"
             )
-        biases = {"bias": router_bias, "balance_bias": checks.flag("balance_bias", balance_bias)}
-        self.router = Router(d_model, num_experts, **biases, **place)
+        checks.flag("balance_bias", balance_bias)
+        self.router = Router(
+            d_model, num_experts, bias=router_bias, balance_bias=balance_bias, **place
+        )
         self.experts = experts
 
     @classmethod

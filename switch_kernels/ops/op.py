@@ -14,12 +14,12 @@ from switch_kernels.ops import records
 from switch_kernels.runtime import backend, private
 from switch_kernels.runtime.buffers import Blank
 
-_MAX_PLANS = 4096
+_MAX_PLANS = 8192
 _PLAIN = {Tensor, nn.Parameter, type(None)}
 _library = torch.library.Library("switch_kernels", "DEF")
 _resolve = functools.cache(pkgutil.resolve_name)
 
-plans: dict[tuple[Any, ...], Any] = {}
+plans: dict[Any, Any] = {}
 
 
 class Op:
@@ -101,7 +101,12 @@ class Op:
         plan.finish([made[name] if name in blanks else None for name in self.Outputs._fields])
         if len(plans) >= _MAX_PLANS:
             plans.clear()
-        plans[key] = plan
+        # Kept from a layout's second call on. Plans that are never used again, as when T changes on
+        # every step, would cost more in garbage collection than they did to make.
+        if (mark := hash(key)) in plans:
+            plans[key] = plan
+        else:
+            plans[mark] = None
         return plan.run(inputs)
 
     def _blanks(self, inputs: Any, options: Any) -> list[Tensor | None]:

@@ -78,7 +78,7 @@ def bind(kernel: Any, arguments: dict[str, Any], config: Config, device: torch.d
 def _variant(kernel: Any, arguments: dict[str, Any], config: Config) -> Variant:
     names = _parameters(kernel.fn)
     types = dict.fromkeys(kernel.arg_names, "constexpr")
-    divisors = {}
+    divisors: dict[str, int] = {}
     for name in names.tensors:
         if (tensor := arguments.get(name)) is None:
             continue

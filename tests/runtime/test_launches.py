@@ -1,4 +1,4 @@
-"""Which code runs, and that a replayed call does what a planned one does."""
+"""Which code runs, and that a kept plan does what a new one does."""
 
 import sys
 
@@ -12,19 +12,18 @@ from tests.support.emulator import emulated_gpu
 from tests.support.steps import BF16, FP32, check_step, router_inputs
 
 
-def test_a_step_on_an_h100_runs_nine_kernels_and_no_reference():
+def test_a_step_on_an_h100_runs_eight_kernels_and_no_reference():
     x, weight = router_inputs((400, 264), 20, "cpu", BF16)
     with emulated_gpu(multiprocessors=132) as launches:
         check_step(x, weight)
     assert launches == [
         "choose_kernel",
-        "scan_kernel",
         "assign_kernel",
         "gather",
         "combine",
         "combine_backward",
         "logits_grad_kernel",
-        "outer_kernel",
+        "router_grad_kernel",
         "sum_runs_kernel",
     ]
 
@@ -33,6 +32,17 @@ def test_a_decode_step_routes_in_one_launch():
     with emulated_gpu() as launches:
         sk.route(*router_inputs((32, 16), 8, "cpu"), capacity_factor=None, layout="packed")
     assert launches == ["route_one_tile_kernel"]
+
+
+@pytest.mark.parametrize(("top_k", "last"), [(1, []), (8, ["combine"])])
+def test_a_decode_step_takes_at_most_four_launches(top_k, last):
+    layer = sk.SwitchLayer(16, 16, 16, top_k=top_k, activation="swiglu").eval()
+    x, experts = torch.randn(8, 16), layer.experts
+    with emulated_gpu() as launches, torch.no_grad():
+        r = layer(x).routing
+        routing = sk.route_choices(r.expert.view(8, -1), r.gate.view(8, -1), 16, layout="packed")
+        sk.expert_ffn(x, routing, experts.w_in, experts.w_out, activation="swiglu")
+    assert launches == 2 * ["route_one_tile_kernel", "hidden_kernel", "linear_kernel", *last]
 
 
 def test_float64_runs_the_reference():
@@ -46,14 +56,13 @@ def test_a_missing_extension_is_an_error_that_says_how_to_fix_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "switch_kernels._C", None)
     monkeypatch.setattr(backend, "runs_kernels", lambda device: True)
     monkeypatch.setattr(backend, "extension", backend.extension.__wrapped__)
-    monkeypatch.setattr(sk.ops, "_kernels", sk.ops._kernels.__wrapped__)
     with pytest.raises(RuntimeError, match=r"cannot load its CUDA extension.*pip install"):
         sk.route_logits(torch.zeros(2, 2))
 
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("experts", [4, 130])
-def test_replays_follow_the_data_and_everything_that_planning_reads(device, experts):
+def test_plans_follow_the_data_and_everything_that_planning_reads(device, experts):
     def variants():
         x, weight = router_inputs((40, 16), experts, device, BF16)
         shifted = torch.randn(641).to(x)[1:].view(40, 16).requires_grad_()
@@ -66,7 +75,7 @@ def test_replays_follow_the_data_and_everything_that_planning_reads(device, expe
         yield x, weight, {"mask": mask, "capacity": 2}
         yield x, weight, {"mask": mask, "capacity": 2, "priority": "gate"}
 
-    for _ in range(2):
+    for _ in range(3):
         for x, weight, options in variants():
             check_step(x, weight, **options)
 
@@ -75,7 +84,8 @@ def test_replays_follow_the_data_and_everything_that_planning_reads(device, expe
 def test_a_call_with_one_tensor_twice_does_not_mislead_the_next(device):
     first, second = torch.randn(2, 6, 8).to(device).clone().unbind()
     routing = sk.route_logits(torch.zeros(6, 1, device=device), layout="packed")
-    assert torch.equal(sk.combine(first, routing, first), first + first)
+    for _ in range(2):
+        assert torch.equal(sk.combine(first, routing, first), first + first)
     assert torch.equal(sk.combine(first, routing, second), first + second)
 
 

@@ -172,7 +172,7 @@ def hidden_grad_kernel(
         grads = pieces(whole.to(pre_activation.dtype.element_ty), PIECE)
         dot = tl.zeros((ROWS,), tl.float32)
         # A load cannot pass the stores before it, so each is issued some pieces before its use.
-        loaded = ()
+        loaded: tl.tuple = ()
         for piece in tl.static_range(min(AHEAD, COLUMNS // PIECE)):
             loaded += (_load_piece(pre_activation, tile, piece, wide, OUTPUTS, PIECE),)
         for piece in tl.static_range(COLUMNS // PIECE):

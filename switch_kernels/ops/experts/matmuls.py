@@ -44,7 +44,7 @@ class Matmul:
         rows, columns, depth = self.config[:3]
         self.across = cdiv(outputs, columns)
         self.tiles = (x.length // rows + min(experts, x.length)) * self.across
-        self.named = _tile_arguments(self.config, offsets, x.length) | {
+        self.named: Named = _tile_arguments(self.config, offsets, x.length) | {
             "x": x.matrix if x.token else _row_blocks(plan, self.config, x.matrix, rows, depth),
             "x_token": x.token,
             "tokens": x.matrix.shape[0],

@@ -24,7 +24,7 @@ def _slots(
     slot: tl.tensor, token: tl.tensor, inside: tl.tensor, TOP_K: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """The tokens' slots, for each choice."""
-    slots = ()
+    slots: tl.tuple = ()
     for choice in tl.static_range(TOP_K):
         slots += (tl.load(slot + token * TOP_K + choice, mask=inside, other=-1),)
     return slots

@@ -31,7 +31,7 @@ def route(plan: Plan, inputs: Any, options: Any, blanks: dict[str, Blank]) -> Ma
     made = plan.outputs(blanks, but=("buffer",))
     x, weight = plan.rows(inputs.x), getattr(inputs, "weight", None)
     tokens, experts = made["logits"].shape
-    named = common_arguments(options, tokens, experts) | made
+    named: Named = common_arguments(options, tokens, experts) | made
     named |= {
         "x": x,
         "x_stride": x.strides[0],
