@@ -14,6 +14,7 @@ from switch_kernels.runtime.plan import Made, Named, Plan
 from switch_kernels.runtime.tuning import Config
 
 _HIDDEN_WORTH_A_GATHER = 1536
+_WORTH_A_GATHER_FORWARD = 8192
 _SMALL = ("expert", "gate", "slot", "token", "offsets", "b_in", "b_out", "grad_gate")
 
 
@@ -60,7 +61,7 @@ def expert_ffn_backward(plan: Plan, inputs: Any, options: Any, blanks: dict[str,
 def ffn(plan: Plan, tensors: Named, options: Any, blanks: dict[str, Blank]) -> Made:
     """Two matmuls, and with several choices per token a combine."""
     t, halves = _dense(plan, tensors), 2 if options.activation == "swiglu" else 1
-    x = Rows(plan.rows(t["x"], options.dtype), t["token"])
+    x = _token_rows(plan, t, t["x"], options, _WORTH_A_GATHER_FORWARD)
     matmul = Matmul(plan, _rule("hidden", options), x, t["w_in"], t["offsets"], halves)
     made = {"pre_activation": plan.new(*blanks["pre_activation"])} if options.saves else {}
     if options.saves and options.activation == "relu" and not options.dropout:
@@ -82,7 +83,11 @@ def ffn_grads(plan: Plan, tensors: Named, options: Any, blanks: dict[str, Blank]
     t, made = _dense(plan, tensors), {}
     pre_activation, offsets = plan.dense(t["pre_activation"]), t["offsets"]
     grad_y = Rows(plan.rows(t["grad_y"], options.dtype), t["token"])
-    grad = _for_weight_grad(plan, t, grad_y.matrix, options) if "grad_w_out" in blanks else grad_y
+    grad = (
+        _token_rows(plan, t, grad_y.matrix, options, _HIDDEN_WORTH_A_GATHER)
+        if "grad_w_out" in blanks
+        else grad_y
+    )
     gates = {"gate": t["gate"], "slot": t["slot"], "TOP_K": top_k_of(t["slot"])}
     matmul = Matmul(plan, _rule("hidden_grad", options), grad, t["w_out"].transposed, offsets)
     grad_pre = gated_hidden = dots = None
@@ -113,17 +118,17 @@ def ffn_grads(plan: Plan, tensors: Named, options: Any, blanks: dict[str, Blank]
     if "grad_b_out" in blanks:
         made["grad_b_out"] = bias_grad(plan, grad_y, offsets, blanks["grad_b_out"], **gates)
     if grad_pre and "grad_w_in" in blanks:
-        x = _for_weight_grad(plan, t, t["x"], options)
+        x = _token_rows(plan, t, t["x"], options, _HIDDEN_WORTH_A_GATHER)
         made["grad_w_in"] = weight_grad(plan, Rows(grad_pre), x, offsets, blanks["grad_w_in"])
     if grad_pre and "grad_b_in" in blanks:
         made["grad_b_in"] = bias_grad(plan, Rows(grad_pre), offsets, blanks["grad_b_in"])
     return made
 
 
-def _for_weight_grad(plan: Plan, t: Named, tokens: Buffer, options: Any) -> Rows:
-    """The tokens' rows as an operand that is summed over, gathered first if that pays."""
+def _token_rows(plan: Plan, t: Named, tokens: Buffer, options: Any, least: int) -> Rows:
+    """The tokens' rows as an operand, gathered first from a hidden width of `least` on."""
     experts, _, hidden = t["w_out"].shape
-    if hidden < _HIDDEN_WORTH_A_GATHER or t["token"].size <= 8 * experts:
+    if hidden < least or t["token"].size <= 8 * experts:
         return Rows(plan.rows(tokens, options.dtype), t["token"])
     blank = Blank((t["token"].size, tokens.shape[-1]), options.dtype)
     return Rows(gather_rows(plan, blank, tokens, t["token"]))
