@@ -7,6 +7,7 @@ import torch
 
 import switch_kernels as sk
 from tests.support import oracle
+from tests.support.emulator import emulated_gpu
 from tests.support.ffn import ACTIVATIONS, check_ffn, ffn_inputs, packed, random_choices
 from tests.support.steps import BF16, DTYPES, FP16, FP32, name_of
 from tests.support.strides import LAYOUTS
@@ -211,6 +212,41 @@ def test_each_tile_shape(device, rows, width, hidden, dtype, activation, top_k, 
         inputs[name] = inputs[name].detach().mT.contiguous().mT.requires_grad_()
     expert, gate = random_choices((tokens,), 3, top_k, device)
     check_ffn(inputs, expert.where(expert != 1, 2), gate, activation, capacity_factor=1.7)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("tokens", "width", "hidden", "activation", "top_k"),
+    [
+        (3, 16, 1100, "relu", 1),  # more than 32 tiles share a gate's gradient
+        (60, 16, 1544, "swiglu", 2),  # the weights' gradients gather their rows beforehand
+        (800, 16, 1544, "gelu", 1),  # and the sums over the hidden units are long
+        (800, 1544, 16, "swiglu", 1),  # or those over the width
+    ],
+)
+def test_wide_experts(device, tokens, width, hidden, activation, top_k):
+    inputs = ffn_inputs((tokens, width), hidden, 2, device, BF16, activation)
+    check_ffn(inputs, *random_choices((tokens,), 2, top_k, device), activation, capacity_factor=0.9)
+
+
+@pytest.mark.cpu
+def test_an_expert_with_more_rows_than_one_band_of_tiles(device):
+    inputs = ffn_inputs((1400, 8), 72, 1, device, FP32, "gelu", bias=True, out=136)
+    choices = random_choices((1400,), 1, 1, device)
+    check_ffn(with_residual(inputs), *choices, "gelu", capacity=1152)
+
+
+@pytest.mark.cpu
+def test_more_choices_than_a_lane_loads_at_once(device):
+    inputs = ffn_inputs((TOKENS, WIDTH), HIDDEN, 8, device, FP32, bias=True)
+    check_ffn(inputs, *random_choices((TOKENS,), 8, 7, device), capacity_factor=0.9)
+
+
+@pytest.mark.parametrize(("tokens", "activation"), [(6, "relu"), (90, "swiglu"), (900, "gelu")])
+def test_the_tiles_of_a_gpu_without_a_table_of_its_own(tokens, activation):
+    inputs = ffn_inputs((tokens, 72), 136, 2, "cpu", BF16, activation, bias=True)
+    with emulated_gpu(arch=80):
+        check_ffn(inputs, *random_choices((tokens,), 2, 1, "cpu"), activation, capacity_factor=0.9)
 
 
 def test_many_experts_of_which_few_are_busy(device):

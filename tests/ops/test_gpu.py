@@ -33,6 +33,8 @@ LAYERS = [
     (2048, 512, 256, 128, BF16, {"top_k": 8, "activation": "swiglu", "capacity_factor": None}),
     (5001, 520, 776, 6, BF16, {"activation": "gelu_tanh", "expert_bias": True}),
     (4096, 256, 512, 8, FP32, TOP_2),
+    (4096, 256, 2048, 8, BF16, {"capacity_factor": 1.0}),
+    (512, 1600, 1600, 2, BF16, TOP_2),
     (8, 1024, 384, 64, BF16, {"top_k": 8, "activation": "swiglu", "capacity_factor": None}),
     (1, 768, 3072, 8, BF16, {}),
 ]

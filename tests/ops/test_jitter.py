@@ -53,6 +53,18 @@ def test_the_noise_is_uniform_and_independent(device, seed):
     assert 12 * at_every_shift.flatten()[1:].abs().max() < 1.2 * bound
 
 
+@pytest.mark.cpu
+def test_a_layers_dropout_is_independent_of_its_jitter(device):
+    options = {"jitter": 0.5, "dropout": 0.5, "capacity_factor": None, "router_bias": True}
+    layer = sk.SwitchLayer(16, 16, 16, device=device, **options)
+    for weight in (layer.router.weight, *layer.experts.parameters()):
+        weight.detach().copy_(torch.eye(16))
+    layer.router.bias.detach()[0] = 2  # one expert takes all, so that each token's row is its index
+    output, _, routing = layer(torch.ones(128, 16, device=device))
+    noise, kept = (routing.logits - layer.router.bias).flatten(), (output != 0).flatten()
+    assert torch.stack([noise, kept]).corrcoef()[0, 1].abs() < 5 / len(noise) ** 0.5
+
+
 def test_each_call_draws_new_noise_from_torchs_generator(device):
     layer, x = make_layer(device, jitter=0.1), torch.randn(40, 16).to(device)
     runs = []

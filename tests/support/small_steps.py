@@ -45,6 +45,7 @@ def experts(device):
 
 def layers(device):
     check_layer(*layer_and_input((600, 64), 128, 2, device, BF16, capacity_factor=0.9))
+    check_layer(*layer_and_input((40, 16), 1536, 2, device, BF16))  # gathers ahead of its sums
     options = {"top_k": 2, "activation": "swiglu"}
     layer, x = layer_and_input((3, 64), 64, 8, device, BF16, **options)
     check_layer(layer, x, residual=torch.randn_like(x))
