@@ -105,13 +105,10 @@ def imbalance(routings: list[sk.Routing]) -> float:
 
 
 def rebalance(model: nn.Module, routings: list[sk.Routing]) -> None:
-    """Moves the layers' choice biases, if they have any, toward an even load over all ranks."""
+    """Moves the layers' choice biases, if they have any, toward an even load."""
     for layer, routing in zip(switch_layers(model), routings, strict=True):
         if layer.router.choice_bias is not None:
-            counts = routing.counts.clone()
-            if dist.is_initialized():
-                dist.all_reduce(counts)
-            layer.rebalance(counts, rate=3e-3)  # above the default, like the learning rate
+            layer.rebalance(routing.counts, rate=3e-3)  # high, like the learning rate
 
 
 def train(

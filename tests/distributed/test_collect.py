@@ -8,18 +8,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
 
 import switch_kernels as sk
-from tests.distributed.ranks import Ranks
+from tests.distributed.comparison import assert_same_gradients, make_mesh
 from tests.nn.stacks import WIDTH, collected_loss, make_batch
+from tests.support.emulator import emulated_gpu
 
-
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    pool = Ranks(2, lambda: tmp_path_factory.mktemp("ranks"))
-    yield pool
-    pool.stop()
+pytestmark = pytest.mark.xdist_group("ranks")
 
 
 def make_model():
@@ -27,12 +22,6 @@ def make_model():
     options = {"capacity_factor": 1.0, "group_size": 16, "aux_loss_weight": 0.5, "z_loss_weight": 1}
     blocks = [(nn.Linear(WIDTH, WIDTH), sk.SwitchMLP(WIDTH, 32, 4, **options)) for _ in range(2)]
     return nn.Sequential(*(nn.Sequential(*block) for block in blocks))
-
-
-def assert_same_gradients(model, twin):
-    for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
-        grad = ours.grad.full_tensor() if isinstance(ours.grad, DTensor) else ours.grad
-        torch.testing.assert_close(grad, theirs.grad, rtol=1e-4, atol=1e-6)
 
 
 def two_steps(model, twin, joined):
@@ -53,7 +42,7 @@ def under_ddp(options):
 
 
 def sharded(twin, experts, wrapping):
-    model, mesh = copy.deepcopy(twin), dist.init_device_mesh("cpu", (2,))
+    model, mesh = copy.deepcopy(twin), make_mesh()
     for index, block in enumerate(model):
         if experts:
             block[1].group_size = None  # each rank's tokens are a group anyway
@@ -73,6 +62,11 @@ def under_fsdp(experts, wrapping):
     two_steps(sharded(twin, experts, wrapping), twin, joined=experts)
 
 
+def kernels_under_fsdp():
+    with emulated_gpu():
+        under_fsdp(False, "checkpoint inside")
+
+
 def only_the_routers_loss_under_fsdp():
     with sk.collect() as routed:
         sharded(make_model(), False, None)(make_batch()[0])
@@ -82,18 +76,22 @@ def only_the_routers_loss_under_fsdp():
 
 @pytest.mark.parametrize("option", [None, "find_unused_parameters", "static_graph"])
 def test_ddp(ranks, option):
-    ranks.run(under_ddp, {option: True} if option else {})
+    ranks[2].run(under_ddp, {option: True} if option else {})
 
 
 @pytest.mark.parametrize("wrapping", [None, "checkpoint inside", "checkpoint outside"])
 @pytest.mark.parametrize("experts", [False, True])
 def test_fsdp(ranks, experts, wrapping):
-    ranks.run(under_fsdp, experts, wrapping)
+    ranks[2].run(under_fsdp, experts, wrapping)
 
 
 def test_compiled_blocks_under_fsdp(ranks):
-    ranks.run(under_fsdp, False, "compiled")
+    ranks[2].run(under_fsdp, False, "compiled")
 
 
 def test_the_routers_loss_alone_is_refused_under_fsdp(ranks):
-    ranks.run(only_the_routers_loss_under_fsdp)
+    ranks[2].run(only_the_routers_loss_under_fsdp)
+
+
+def test_the_kernels_under_fsdp(ranks):
+    ranks[2].run(kernels_under_fsdp)
