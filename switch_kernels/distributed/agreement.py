@@ -63,14 +63,18 @@ class Agreement:
         sizes = _read_and_check(table, per_rank, self.mesh)
         return Traffic(arriving, sizes[:ranks], sizes[ranks:])
 
-    def fixed_traffic(self, settings: Settings, kept: Tensor) -> Traffic:
-        """For a fixed capacity. Reads the device only on the first eager call with `settings`."""
+    def fixed_traffic(self, settings: Settings, kept: Tensor, rows: Tensor) -> Traffic:
+        """For sending all `rows`. Reads the device only on the first eager call with `settings`."""
         compiling = torch.compiler.is_compiling()
         known = None if compiling else self.agreed.get(settings)
         header = self._header(settings, kept.device) if known is None else known
         arriving, table = self._exchange(kept, header)
         if compiling or known is not None:
-            private.assert_on_device((table[:, : len(header)] == header).all(), _UNREAD)
+            agree = (table[:, : len(header)] == header).all()
+            if compiling:
+                _assert_before_sending(rows.detach(), agree)
+            else:
+                private.assert_on_device(agree, _UNREAD)
         else:
             _read_and_check(table, kept[:0], self.mesh)
             self.agreed[settings] = header
@@ -86,6 +90,12 @@ class Agreement:
         rows = torch.cat([header.expand(ranks, -1), counts.view(ranks, -1)], dim=1)
         rows = exchange(rows, self.mesh)
         return rows[:, len(header) :].int().flatten(), gather_replicas(rows, self.mesh)
+
+
+@torch.library.custom_op("switch_kernels_distributed::assert_before_sending", mutates_args=["rows"])
+def _assert_before_sending(rows: Tensor, agree: Tensor) -> None:
+    """Claims to write `rows`, since a compiler would otherwise send them ahead of the assertion."""
+    private.assert_on_device(agree, _UNREAD)
 
 
 def check_once(values: dict[str, int], mesh: DeviceMesh) -> None:

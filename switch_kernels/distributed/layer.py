@@ -111,7 +111,7 @@ class ShardedSwitchLayer(SwitchLayer):
     def _through_experts(self, rows: Tensor, routing: Routing, settings: Settings) -> Tensor:
         """Sends the buffer's rows to their experts' ranks, and returns what comes back."""
         if settings.capacity is not None:
-            traffic = self._agreement.fixed_traffic(settings, routing.kept)
+            traffic = self._agreement.fixed_traffic(settings, routing.kept, rows)
         elif settings.capacity_factor is None:
             traffic = self._agreement.exact_traffic(settings, routing.kept)
         else:  # the ranks agreed when they set C

@@ -39,7 +39,8 @@ class Sharding:
             wide: Any = parameter.to(torch.promote_types(parameter.dtype, torch.float32))
             whole = wide.redistribute(placements=[Replicate() for _ in partial])
             return self._scaled(whole.to_local(grad_placements=partial)).to(parameter.dtype)
-        if self.mesh.ndim == 1:  # the rows of all ranks meet here, so the gradient is their sum
+        # The rows of the whole last dimension meet here, so only replicas need their sum.
+        if self.mesh.ndim == 1 or not (parameter.requires_grad and torch.is_grad_enabled()):
             return self._scaled(parameter.to_local())
         reduced_in_backward = parameter.redistribute(placements=parameter.placements)
         return self._scaled(reduced_in_backward.to_local(grad_placements=[*partial[1:], Shard(0)]))

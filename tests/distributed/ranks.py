@@ -51,7 +51,10 @@ class Ranks:
         waiting = [pipe for _, pipe in self.workers]
         while waiting:
             ready = multiprocessing.connection.wait(waiting, TIMEOUT)
-            failure = ready[0].recv() if ready else "the ranks hang"
+            try:
+                failure = ready[0].recv() if ready else "the ranks hang"
+            except EOFError:
+                failure = "a rank has died; see the captured stderr"
             if failure:
                 self.stop()
                 raise AssertionError(failure)

@@ -79,6 +79,7 @@ def differs_later(name, backend):
         CHANGES[name](layer)
     with pytest.raises(RuntimeError, match=f"ranks of a sharded layer disagree on .*{name}"):
         run(x)
+    dist.barrier()  # gloo aborts here if rows of unequal sizes were already on their way
 
 
 @pytest.mark.parametrize(

@@ -85,12 +85,15 @@ def test_rebalance_sums_the_ranks_counts(ranks, sizes):
 def infers(dtype):
     whole, x = make_layer("cpu", dtype, top_k=2).eval(), torch.randn(9, 16, dtype=dtype)
     sharded = sharded_copy(whole, make_mesh(dp=2, ep=2))
-    with torch.inference_mode():
-        torch.testing.assert_close(sharded(x)[:2], whole(x)[:2])
+    for frozen in (False, True):
+        sharded.requires_grad_(not frozen)
+        for mode in (torch.inference_mode, torch.no_grad, torch.enable_grad):
+            with mode():
+                torch.testing.assert_close(sharded(x)[:2], whole(x)[:2])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
-def test_inference_mode(ranks, dtype):
+def test_inference(ranks, dtype):
     ranks[4].run(infers, dtype)
 
 
