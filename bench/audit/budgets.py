@@ -7,6 +7,7 @@ from bench.audit.passes import MOST_EXPERTS, shortened
 from bench.audit.steps import MATMULS, Step
 
 _SAVED_ALLOWANCE = 1.02
+_WIDE = 8192
 
 
 class Counts(NamedTuple):
@@ -34,7 +35,12 @@ def budget(step: Step) -> Counts | None:
         case.name == "base-8",
     )
     logits = 0 if base else 4 * case.experts  # those of many experts pass the allowance
-    return Counts(14, saved + logits, 8 if case.top_k == 1 else 5, 0, 210 if base else unlimited)
+    launches, passes = 14, 8.0 if case.top_k == 1 else 5.0
+    if (
+        case.top_k > 1 and (case.d_ff or 0) >= _WIDE
+    ):  # three gathers, which save more than they take
+        launches, passes = launches + 3, passes + 3 * 2
+    return Counts(launches, saved + logits, passes, 0, 210 if base else unlimited)
 
 
 def step_faults(step: Step, counts: Counts) -> list[str]:

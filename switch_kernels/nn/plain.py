@@ -1,16 +1,12 @@
 """The one test of whether the kernels may read a module's parameters in place of calling it."""
 
 from collections.abc import Sequence
-from itertools import chain
-from operator import methodcaller
 
-import torch
 from torch import Tensor, nn
 
 from switch_kernels.runtime import private
 
 _PLAIN = {Tensor, nn.Parameter, type(None), *private.TRACING_TENSORS}
-_names_forward = methodcaller("__contains__", "forward")
 
 
 def is_plain_tensor(tensor: Tensor | None) -> bool:
@@ -25,29 +21,21 @@ def is_plain(module: nn.Module, *classes: type) -> bool:
     tensors. Wrapping, parametrizing and sharding change the class; pruning adds a hook; offloading
     replaces `forward`.
     """
-    return (
-        type(module) in classes
-        and not private.any_hooks((module,))
-        and _has_own_forward(module)
-        and all(map(is_plain_tensor, private.own_parameters(module).values()))
-    )
+    return all_plain((module,), *classes)
 
 
 def all_plain(modules: Sequence[nn.Module], *classes: type) -> bool:
-    """`is_plain` for each. It loops in C, since a model can have hundreds of experts in a block."""
-    if torch.compiler.is_dynamo_compiling() or any(map(_names_forward, map(vars, modules))):
-        return all(is_plain(module, *classes) for module in modules)
-    parameters = map(methodcaller("values"), map(private.own_parameters, modules))
-    return (
-        set(map(type, modules)).issubset(classes)
-        and not private.any_hooks(modules)
-        and _PLAIN.issuperset(map(type, chain.from_iterable(parameters)))
-    )
+    """`is_plain` for each, in one loop, since a model can have hundreds of experts in a block."""
+    for module in modules:
+        if type(module) not in classes or ("forward" in module.__dict__ and _is_replaced(module)):
+            return False
+        for parameter in private.own_parameters(module).values():
+            if type(parameter) not in _PLAIN:
+                return False
+    return not private.any_hooks(modules)
 
 
-def _has_own_forward(module: nn.Module) -> bool:
-    if "forward" not in module.__dict__:
-        return True
+def _is_replaced(module: nn.Module) -> bool:
     forward = module.forward  # accelerate puts the original back as an attribute
     own = getattr(forward, "__func__", None) is type(module).forward
-    return own and getattr(forward, "__self__", None) is module
+    return not own or getattr(forward, "__self__", None) is not module

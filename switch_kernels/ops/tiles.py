@@ -95,7 +95,7 @@ def accumulate(
             low = tl.dot(_remainder(a), _leading(b), low)
         if b.dtype != tl.bfloat16:
             low = tl.dot(_leading(a), _remainder(b), low)
-        else:  # Triton waits of its own accord where it computes `b`
+        if b.dtype == tl.bfloat16:  # Triton waits of its own accord where it computes `b`
             low = _awaited(low)
     return high, low
 

@@ -1,8 +1,6 @@
 """Every use of torch's private API. Each stands in for a public call that is missing or slow."""
 
 from collections.abc import Callable, Iterable
-from itertools import chain
-from operator import itemgetter
 from typing import Any, TypeVar
 
 import torch
@@ -18,10 +16,6 @@ __all__ = ["pytree"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 TRACING_TENSORS = (FakeTensor, FunctionalTensor)
-
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_own_hooks = itemgetter(*_HOOKS)
-_global_hooks = itemgetter(*[f"_global{name}" for name in _HOOKS])
 
 
 def raw_stream(device: torch.device) -> int:
@@ -45,12 +39,12 @@ def in_forward_mode() -> bool:
 
 
 def any_hooks(modules: Iterable[nn.Module]) -> bool:
-    """Whether calling any of the modules would run a hook. Loops in C, for hundreds of experts."""
-    if torch.compiler.is_dynamo_compiling():  # which guards on what it sees read by name
-        tables = [getattr(module, name) for module in modules for name in _HOOKS]
-        return any(len(t) for t in tables + [getattr(_module, f"_global{n}") for n in _HOOKS])
-    own = chain.from_iterable(map(_own_hooks, map(vars, modules)))
-    return any(_global_hooks(vars(_module))) or any(own)
+    """Whether calling any of the modules would run a hook."""
+    for m in modules:
+        if m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks:
+            return True
+    forward = _module._global_forward_hooks or _module._global_forward_pre_hooks
+    return bool(forward or _module._global_backward_hooks or _module._global_backward_pre_hooks)
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

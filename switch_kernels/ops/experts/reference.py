@@ -59,9 +59,9 @@ def fill_linear(inputs: Any, out: Any) -> None:
 def fill_linear_grads(inputs: Any, out: Any) -> None:
     """The gradients of `fill_linear`, written in place."""
     rows, weight, offsets, _, grad = inputs
-    idle = torch.ones(len(weight), dtype=torch.bool, device="cpu")
+    idle = set(range(len(weight)))
     for expert, run in _runs(offsets, out.grad_rows, len(rows)):
-        idle[expert] = False
+        idle.remove(expert)
         if out.grad_rows is not None:
             torch.mm(grad[run], weight[expert].to(rows.dtype), out=out.grad_rows[run])
         if out.grad_weight is not None and weight.dtype is rows.dtype:
@@ -71,8 +71,8 @@ def fill_linear_grads(inputs: Any, out: Any) -> None:
         if out.grad_bias is not None:
             out.grad_bias[expert] = grad[run].sum(0)
     for result in (out.grad_weight, out.grad_bias):
-        if result is not None:
-            result[idle] = 0
+        if result is not None and idle:
+            result[list(idle)] = 0
 
 
 def _ends(offsets: Tensor, length: int) -> list[int]:
