@@ -17,6 +17,8 @@ def neighbours(config: Config) -> Iterator[Config]:
     if config.stages > 1:
         steps = (config.stages - 1, config.stages + 1)
         yield from (config._replace(stages=stages) for stages in steps if stages > 1)
+    if config.ahead:
+        yield from (config._replace(ahead=a) for a in (config.ahead - 1, config.ahead + 1) if a)
     if config.piece:
         yield from (config._replace(descriptors=d) for d in range(3) if d != config.descriptors)
         yield from (config._replace(programs=p) for p in range(3) if p != config.programs)

@@ -87,15 +87,18 @@ class Op:
         if (plan := plans.get(key)) is not None:
             return plan.run(inputs)
         inputs, reference = self.Inputs._make(inputs), type(self).reference
+        device = inputs[0].device
         blanks = self.describe(inputs, options)
         if not uses_kernels(*inputs):
             if reference is None:
-                device = inputs[0].device
                 raise ValueError(f"the op {self.name} takes CUDA tensors, got one on {device}")
             out = self.Outputs._make(self._blanks(inputs, options))
             reference(inputs, out)
             return out
         backend.extension()  # whose absence explains that of Triton, too
+        if not backend.is_current(device):  # planning loads kernels onto the current GPU
+            with torch.cuda.device(device):
+                return self._run(inputs, options)
         plan = _resolve("switch_kernels.runtime.plan:Plan")(inputs)
         made = _resolve(self.planner)(plan, self.Inputs._make(plan.inputs), options, blanks)
         plan.finish([made[name] if name in blanks else None for name in self.Outputs._fields])

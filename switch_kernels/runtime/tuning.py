@@ -16,10 +16,11 @@ TABLES = Path(__file__).with_name("tables")
 class Config(NamedTuple):
     """A program owns `rows` x `columns` of the output and sums `depth` terms per step.
 
-    Where a kernel can divide its work further, it aims at `programs` per multiprocessor. An
-    epilogue takes `piece` columns at a time. With `descriptors` of 1 the operands move through the
-    tensor memory accelerator where their layout allows, and with 2 the epilogue's tiles too. A zero
-    marks what a kernel does not use.
+    Where a kernel can divide its work further, it aims at `programs` per multiprocessor. With
+    none, an experts' matmul has a program for each tile. An epilogue takes `piece` columns at a
+    time, and loads `ahead` pieces early. With `descriptors` of 1 the operands move through the
+    tensor memory accelerator where their layout allows, and with 2 the results too. A zero marks
+    what a kernel does not use.
     """
 
     rows: int = 0
