@@ -51,6 +51,11 @@ def test_unused_rows_add_nothing_to_a_bias_between_two_calls(device, dtype):
         oracle.assert_close(*pair, oracle.tolerance(dtype))
 
 
+@pytest.mark.parametrize("sizes", [[32, 64, 0, 16], [128, 256], [512, 0, 768]])
+def test_rows_that_fill_their_tiles_exactly(device, sizes):
+    check_grouped(sizes, 0, 16, 16, BF16, device, bias=True)
+
+
 def test_a_gradient_with_stride_zero(device):
     check_grouped([3, 5], 0, 8, 8, BF16, device, torch.ones(()).to(device, BF16).expand(8, 8))
 
