@@ -5,6 +5,13 @@ import triton.language as tl
 
 
 @triton.jit
+def _reciprocal(x: tl.tensor) -> tl.tensor:
+    """Of a number from 1 to infinity, in two instructions where a division takes six."""
+    root = tl.rsqrt(x)
+    return root * root
+
+
+@triton.jit
 def _relu(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return tl.where(x <= 0, 0.0, x), tl.where(x <= 0, 0.0, 1.0)
 
@@ -16,7 +23,7 @@ def _gelu(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     It takes half of erf's instructions, and shares its exponential with the derivative.
     """
     density = 0.3989422804 * tl.exp2(x * x * -0.7213475204)
-    t = 1.0 / (1.0 + 0.2316419 * tl.abs(x))
+    t = _reciprocal(1.0 + 0.2316419 * tl.abs(x))
     series = 1.781477937 + t * (-1.821255978 + t * 1.330274429)
     tail = density * t * (0.319381530 + t * (-0.356563782 + t * series))
     below = tl.where(x < 0, tail, 1.0 - tail)
@@ -26,7 +33,7 @@ def _gelu(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit
 def _times_sigmoid(x: tl.tensor, inner: tl.tensor, slope: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """`x * sigmoid(inner)`, where `slope` is the derivative of `inner`."""
-    share = tl.sigmoid(inner)
+    share = _reciprocal(1.0 + tl.exp2(inner * -1.4426950409))
     value = x * share
     return value, share + value * (1.0 - share) * slope
 
