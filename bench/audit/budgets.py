@@ -7,7 +7,9 @@ from bench.audit.passes import MOST_EXPERTS, shortened
 from bench.audit.steps import MATMULS, Step
 
 _SAVED_ALLOWANCE = 1.02
-_WIDE = 8192
+# The hidden widths from which the layer gathers y's gradient, x for backward and x for forward
+# ahead of its matmuls. Each costs a launch and two passes, and lets a matmul load whole blocks.
+_GATHERS_FROM = (1536, 1536, 8192)
 
 
 class Counts(NamedTuple):
@@ -30,17 +32,12 @@ def budget(step: Step) -> Counts | None:
         return Counts(9 if case.training else 3, unlimited, passes, 0, unlimited)
     if not case.training:
         return Counts(4, 0, 5, 0, unlimited)
-    saved, base = (
-        _SAVED_ALLOWANCE * 2 * (case.width + case.top_k * case.hidden),
-        case.name == "base-8",
-    )
-    logits = 0 if base else 4 * case.experts  # those of many experts pass the allowance
-    launches, passes = 14, 8.0 if case.top_k == 1 else 5.0
-    if (
-        case.top_k > 1 and (case.d_ff or 0) >= _WIDE
-    ):  # three gathers, which save more than they take
-        launches, passes = launches + 3, passes + 3 * 2
-    return Counts(launches, saved + logits, passes, 0, 210 if base else unlimited)
+    saved = _SAVED_ALLOWANCE * 2 * (case.width + case.top_k * case.hidden)
+    if case.name == "base-8":
+        return Counts(14, saved, 8, 0, 210)
+    gathers = sum((case.d_ff or 0) >= least for least in _GATHERS_FROM)
+    logits = 4 * case.experts  # those of many experts pass the allowance
+    return Counts(14 + gathers, saved + logits, 4 + 2 * gathers, 0, unlimited)
 
 
 def step_faults(step: Step, counts: Counts) -> list[str]:

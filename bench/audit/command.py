@@ -69,8 +69,8 @@ def _trace(job: Step | Workload) -> Trace:
     return trace_step(job) if isinstance(job, Step) else trace_workload(job)
 
 
-def counts(step: Step, trace: Trace, by_kernel: dict[str, float] | None) -> Counts:
-    passes = None if by_kernel is None else sum(by_kernel.values())
+def counts(step: Step, trace: Trace, by_launch: list[tuple[str, float]] | None) -> Counts:
+    passes = None if by_launch is None else sum(count for _, count in by_launch)
     rest = trace.hidden_bytes + trace.other_bytes
     outside = None if passes is None else (passes * step.pass_bytes + rest) / 1e6
     saved = round(trace.saved_bytes / step.case.tokens)
@@ -123,6 +123,10 @@ def audit(steps: list[Step], workloads: list[Workload]) -> tuple[dict[str, Any],
         found = counts(step, trace, passes.get(step))
         records.append({"step": str(step), **found._asdict(), "passes_of": passes.get(step)})
         faults += budgets.step_faults(step, found)
+        if step in passes and [name for name, _ in passes[step]] != trace.row_movers:
+            faults.append(
+                f"{step}: its launches differ from those of the few tokens that were counted"
+            )
     for job, trace in zip(jobs, traces, strict=True):
         faults += _compiled_faults(job, trace)
     reached = {rule for trace in traces for rule in trace.rules}

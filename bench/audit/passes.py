@@ -14,28 +14,29 @@ from switch_kernels.runtime.plan import Plan
 
 # With more, the router is a matmul whose programs read x repeatedly, from L2.
 MOST_EXPERTS = 128
-_TOKENS = 256
+_TOKENS, _ROWS_PER_EXPERT = 256, 16
 
 
 def shortened(step: Step) -> Step:
-    """With few tokens, but a whole number for each expert."""
+    """With few tokens, but so many for each expert that no plan takes it for a decode step."""
     case = step.case
-    return step._replace(case=case.but(tokens=min(case.tokens, _TOKENS - _TOKENS % case.experts)))
+    rounds = max(_ROWS_PER_EXPERT // case.top_k, _TOKENS // case.experts)
+    return step._replace(case=case.but(tokens=min(case.tokens, rounds * case.experts)))
 
 
-def count_passes(step: Step) -> dict[str, float]:
-    """Each kernel's passes over tensors of width d, outside the experts' matmuls."""
+def count_passes(step: Step) -> list[tuple[str, float]]:
+    """Each launch outside the experts' matmuls that takes rows of width d, and its passes."""
     from tests.support.emulator.counting import counting_gpu
 
-    small, config, passes = shortened(step), Plan.config, dict[str, float]()
+    small, config, passes = shortened(step), Plan.config, []
 
     def config_at_full_size(plan: Plan, kernel: str, kind: str, size: int, tokens: int) -> Any:
         return config(plan, kernel, kind, size, tokens * step.case.tokens // small.case.tokens)
 
     def record(name: str, moved: Moved) -> None:
-        rows = sum(n for tensor, n in moved if small.has_a_row_per_token(tensor, step.case.width))
+        rows = [n for tensor, n in moved if small.has_a_row_per_token(tensor, step.case.width)]
         if rows:
-            passes[name] = passes.get(name, 0) + rows / small.pass_bytes
+            passes.append((name, sum(rows) / small.pass_bytes))
 
     torch.manual_seed(0)
     built = build(small, with_data=True)

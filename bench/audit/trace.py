@@ -39,6 +39,7 @@ class Trace:
     """
 
     launches: list[str] = field(default_factory=list)
+    row_movers: list[str] = field(default_factory=list)  # the launches whose passes are counted
     kernels: list[Kernel] = field(default_factory=list)
     rules: set[Rule] = field(default_factory=set)
     hidden_bytes: int = 0
@@ -52,7 +53,11 @@ def _tracing(step: Step) -> Iterator[Trace]:
 
     def record(name: str, moved: Moved) -> None:
         trace.launches.append(name)
-        for tensor, size in moved if name not in MATMULS else ():
+        if name in MATMULS:
+            return
+        if any(step.has_a_row_per_token(tensor, case.width) for tensor, _ in moved):
+            trace.row_movers.append(name)
+        for tensor, size in moved:
             if step.has_a_row_per_token(tensor, case.width):
                 continue  # the emulator counts these
             if step.has_a_row_per_token(tensor, case.d_ff, case.hidden):

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections import Counter
 from unittest import mock
 
 import pytest
@@ -20,7 +21,10 @@ ROUTER = {"choose_kernel": 1, "logits_grad_kernel": 2, "router_grad_kernel": 1}
 
 
 def passes(work, case=CASE):
-    return count_passes(Step(work, case.but(tokens=16384)))
+    totals = Counter()
+    for name, count in count_passes(Step(work, case.but(tokens=16384))):
+        totals[name] += count
+    return dict(+totals)
 
 
 def test_each_kernels_passes():
@@ -80,7 +84,7 @@ def test_each_count_of_a_layer_has_its_limit():
     for name, value in most._asdict().items():
         (fault,) = budgets.step_faults(step, most._replace(**{name: value + 1}))
         assert name in fault
-    assert budgets.budget(Step("layer", CASES["olmoe"])).passes == 5
+    assert budgets.budget(Step("layer", CASES["olmoe"])).passes == 4
     assert budgets.budget(Step("layer", CASES["qwen3-decode"])).launches == 4
 
 
