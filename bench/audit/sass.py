@@ -66,7 +66,7 @@ class Products(NamedTuple):
     `races` has the address of each write to a register that a running product reads. `carried` says
     that such a product runs on into a loop's next iteration, where only a lucky allocation of
     registers prevents a race. `serialised` says that each product waits for the one before it.
-    `pipelined` says that products run in loops, all of which fetch their tiles asynchronously.
+    `pipelined` says that each loop of products, unrolled or not, fetches tiles asynchronously.
     """
 
     races: tuple[int, ...] = ()
@@ -157,11 +157,13 @@ def scan(sass: str) -> Products:
     running = {code[index].address: now for index, now in _running_before(code).items()}
     # A loop that waits on a barrier may be fed by the tensor memory accelerator from other warps.
     fetches = {"LDGSTS", "UTMALDG", *(["SYNCS"] if "UTMALDG" in sass else [])}
+    products = [index for index, instruction in enumerate(code) if instruction.is_product]
+    bodies = loops or [code[products[0] : products[-1]]]  # a short loop is unrolled
     return Products(
         races=tuple(
             i.address for i in code if not running.get(i.address, {}).keys().isdisjoint(i.written())
         ),
         carried=any(running.get(loop[-1].address) for loop in loops),
         serialised=_serialised(code),
-        pipelined=bool(loops) and all(fetches & {i.family for i in loop} for loop in loops),
+        pipelined=all(fetches & {i.family for i in body} for body in bodies),
     )

@@ -89,4 +89,5 @@ def test_a_loop_is_pipelined_only_if_it_fetches_ahead_itself():
     assert scan(COPY, *body, "@P0 BRA 0x0").pipelined
     assert not scan(COPY, *body, "@P0 BRA 0x10", "@P1 BRA 0x0").pipelined
     assert not scan("LDG.E.128 R4, desc[UR8][R2.64]", *body, "@P0 BRA 0x0").pipelined
-    assert not scan(COPY, *body).pipelined
+    assert not scan(COPY, *body, *body).pipelined
+    assert scan(*body, COPY, *body).pipelined
