@@ -11,7 +11,7 @@ from bench.cases import BF16, FP32, PRECISIONS, Case
 from switch_kernels.checks import MAX_ROWS
 from switch_kernels.runtime.tuning import Rule
 
-_ROUTER = ("route", "route_logits", "logits", "input_grad", "router_grad")
+_ROUTER = ("route", "route_logits", "logits", "input_grad", "input_grad_top_k", "router_grad")
 
 
 class Workload(NamedTuple):
@@ -35,9 +35,11 @@ def typical(rule: Rule) -> Workload:
         experts = min(rule.max_size, 2048)
         tokens = (65536 if experts == 128 else 16384) if unbounded else rule.max_tokens
         case = Case(f"{tokens},1024,{experts},1.0", tokens, 1024, experts, 1.0)
+        if rule.kernel == "input_grad_top_k":
+            case = case.but(name=f"{case.name},1,8", top_k=8)
         return Workload("logits" if rule.kernel == "route_logits" else "routing", case, fp32)
     rows = (500 if rule.operands == "cast" else 2048) if unbounded else rule.max_tokens
-    width = min(rule.max_size, 2048) // 128 * 128
+    width = min(rule.max_size, 1024 if "gathered" in rule.kernel else 2048) // 128 * 128
     case = Case(f"{16 * rows},{width},16,none,{width}", 16 * rows, width, 16, None, width)
     case = case.but("swiglu" if "swiglu" in rule.kernel else "relu")
     case = case.but("autocast" if rule.operands == "cast" else "bf16")
