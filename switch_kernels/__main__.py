@@ -59,7 +59,7 @@ def _describe(device: torch.device) -> None:
 def _inputs(case: _Case) -> list[Tensor]:
     """x, the router's weight and the experts' two, of sizes that keep each product near one."""
     width, experts = case.width, case.experts
-    shapes = [(case.tokens, width), (experts, width)]
+    shapes: list[tuple[int, ...]] = [(case.tokens, width), (experts, width)]
     shapes += [(experts, 2 * width, width), (experts, width, width)] if case.layer else []
     x, *weights = (torch.randn(shape) for shape in shapes)
     return [x, *(weight / width**0.5 for weight in weights)]
