@@ -6,6 +6,7 @@ from bench.audit.cubin import Facts
 from bench.audit.passes import MOST_EXPERTS, shortened
 from bench.audit.steps import MATMULS, Step
 
+_HELD = ("routing", "layer")  # the other steps are there for comparison
 _SAVED_ALLOWANCE = 1.02
 # The hidden widths from which the layer gathers y's gradient, x for backward and x for forward
 # ahead of its matmuls. Each costs a launch and two passes, and lets a matmul load whole blocks.
@@ -24,7 +25,7 @@ class Counts(NamedTuple):
 
 def budget(step: Step) -> Counts | None:
     case, unlimited = step.case, float("inf")
-    if case.precision != "bf16" or case.experts > MOST_EXPERTS or step.work == "composed":
+    if case.precision != "bf16" or case.experts > MOST_EXPERTS or step.work not in _HELD:
         return None
     if step.work == "routing":
         small = shortened(step).case

@@ -15,6 +15,7 @@ from tqdm import tqdm
 from bench.audit import budgets, cubin
 from bench.audit.budgets import Counts
 from bench.audit.passes import MOST_EXPERTS, count_passes
+from bench.audit.plot import plot_counts
 from bench.audit.steps import CPU, Step
 from bench.audit.trace import Kernel, Trace, trace_step, trace_workload
 from bench.cases import Case, parse_case
@@ -30,6 +31,7 @@ _USUAL = {
     "layer": "base-8 base-8:gelu base-8:swiglu base-8:autocast mid-64 mixtral olmoe decode "
     "qwen3-decode",
     "composed": "base-8 base-8:swiglu olmoe",
+    "transformers": "base-8 base-8:swiglu mixtral olmoe qwen3-decode",
 }
 Record = dict[str, Any]
 
@@ -37,6 +39,7 @@ Record = dict[str, Any]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--cases", nargs="+", type=parse_case, help="only these, and not the whole launch table")
+    add("--plot", type=Path, help="also draw the layer's counts beside transformers' there")
     add("--out", type=Path, default=Path("results/audit.json"))
 
 
@@ -71,6 +74,8 @@ def _trace(job: Step | Workload) -> Trace:
 
 def counts(step: Step, trace: Trace, by_launch: list[tuple[str, float]] | None) -> Counts:
     passes = None if by_launch is None else sum(count for _, count in by_launch)
+    if step.work == "transformers":  # ATen calls, each taken to move its tensors once
+        passes = trace.row_bytes / step.pass_bytes
     rest = trace.hidden_bytes + trace.other_bytes
     outside = None if passes is None else (passes * step.pass_bytes + rest) / 1e6
     saved = round(trace.saved_bytes / step.case.tokens)
@@ -107,7 +112,7 @@ def _compiled_faults(job: Step | Workload, trace: Trace) -> list[str]:
 def audit(steps: list[Step], workloads: list[Workload]) -> tuple[dict[str, Any], list[str]]:
     """The tables, and the faults."""
     jobs: list[Step | Workload] = [*steps, *workloads]
-    counted = [step for step in steps if step.case.experts <= MOST_EXPERTS]
+    counted = [s for s in steps if s.case.experts <= MOST_EXPERTS and s.work != "transformers"]
     with (
         _pool(1, interpret=True) as emulator,
         _pool(min(8, os.cpu_count() or 1), False) as compilers,
@@ -151,4 +156,6 @@ def main(args: argparse.Namespace) -> int:
         print(table(names, rows), end="\n\n")
     print(*faults, f"{len(faults)} faults. These are counts for sm_90, not timings.", sep="\n")
     write_json(args.out, {"environment": environment(CPU), **tables, "faults": faults})
+    if args.plot:
+        plot_counts(args.out, args.plot)
     return int(bool(faults))

@@ -12,11 +12,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench.cases import PRECISIONS, Case
 from bench.data import Weights, draw_tokens, draw_weight
+from bench.peers.hugging_face import GroupedExperts
 from bench.peers.own import ComposedLayer, FusedLayer, Kernels
 from switch_kernels.runtime import private
 
 CPU = torch.device("cpu")
 MATMULS = frozenset({"hidden_kernel", "hidden_grad_kernel", "linear_kernel", "weight_grad_kernel"})
+MATMULS |= {"aten._grouped_mm.default"}
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty"}
 _TOO_LARGE_TO_COMPUTE = 2**22
 
@@ -24,7 +26,7 @@ Moved = list[tuple[Tensor, int]]  # the bytes of each tensor that a launch reads
 
 
 class Step(NamedTuple):
-    """A case's "routing" step, its "layer" step, or that of the "composed" layer."""
+    """A case's "routing" step, its "layer" step, or that of the "composed" or "transformers" one."""
 
     work: str
     case: Case
@@ -41,6 +43,7 @@ class Step(NamedTuple):
         """Or per choice, or per slot."""
         case = self.case
         leading = {(case.tokens,), (case.choices,), (case.experts, case.capacity)}
+        leading.add((case.tokens, case.top_k))
         return tensor.shape[:-1] in leading and tensor.shape[-1] in widths
 
 
@@ -71,7 +74,7 @@ def build(step: Step, with_data: bool) -> Built:
     layer = (
         FusedLayer(case, weights, 0, capacity_factor=case.capacity_factor)
         if step.work == "layer"
-        else ComposedLayer(case, weights, 0)
+        else (ComposedLayer if step.work == "composed" else GroupedExperts)(case, weights, 0)
     )
     return Built(lambda: layer(x), (x,), weights)
 
@@ -88,6 +91,10 @@ def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
+def _own_bytes(tensor: Tensor) -> int:
+    return min(tensor.nbytes, tensor.untyped_storage().nbytes())  # less if it is expanded
+
+
 class _Aten(TorchDispatchMode):
     def __init__(self, record: Callable[[str, Moved], None]) -> None:
         super().__init__()
@@ -102,7 +109,7 @@ class _Aten(TorchDispatchMode):
             out = pytree.tree_map_only(Tensor, lambda t: torch.empty_like(t, device=CPU), shapes)
         else:
             out = func(*args, **kwargs)
-        self.record(str(func), [(tensor, tensor.nbytes) for tensor in inputs + _tensors(out)])
+        self.record(str(func), [(tensor, _own_bytes(tensor)) for tensor in inputs + _tensors(out)])
         return out
 
 

@@ -42,6 +42,7 @@ class Trace:
     row_movers: list[str] = field(default_factory=list)  # the launches whose passes are counted
     kernels: list[Kernel] = field(default_factory=list)
     rules: set[Rule] = field(default_factory=set)
+    row_bytes: int = 0  # of width d. For our kernels, the emulator's count replaces this
     hidden_bytes: int = 0
     other_bytes: int = 0
     saved_bytes: int = 0
@@ -59,8 +60,8 @@ def _tracing(step: Step) -> Iterator[Trace]:
             trace.row_movers.append(name)
         for tensor, size in moved:
             if step.has_a_row_per_token(tensor, case.width):
-                continue  # the emulator counts these
-            if step.has_a_row_per_token(tensor, case.d_ff, case.hidden):
+                trace.row_bytes += size
+            elif step.has_a_row_per_token(tensor, case.d_ff, case.hidden):
                 trace.hidden_bytes += size
             else:
                 trace.other_bytes += size
