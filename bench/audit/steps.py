@@ -26,7 +26,7 @@ Moved = list[tuple[Tensor, int]]  # the bytes of each tensor that a launch reads
 
 
 class Step(NamedTuple):
-    """A case's "routing" step, its "layer" step, or that of the "composed" or "transformers" one."""
+    """A case's step. `work` is "routing", "layer", "composed" or "transformers"."""
 
     work: str
     case: Case
