@@ -7,7 +7,6 @@
 
 #include <cstdint>
 #include <cstring>
-#include <launch.cuh>
 #include <type_traits>
 
 namespace switch_kernels {
@@ -75,7 +74,6 @@ template <Mode mode, class Out, class Source, class Residual, int V>
 __global__ void __launch_bounds__(kThreads)
     gather_rows(Matrix<Out> out, Matrix<const Source> source, const int32_t* index,
                 const float* scale, Matrix<const Residual> residual, int64_t packs) {
-  await_previous_kernel();
   const int64_t row = own_row();
   if (!out.has(row)) return;
   const int32_t from = index[row];
@@ -117,7 +115,6 @@ template <Mode mode, class Out, class Source, class Residual, int V>
 __global__ void __launch_bounds__(kThreads)
     sum_rows(Matrix<Out> out, Matrix<const Source> source, const int32_t* index, const float* scale,
              Matrix<const Residual> residual, int64_t packs, int choices) {
-  await_previous_kernel();
   const int64_t row = own_row();
   if (!out.has(row)) return;
   for (int64_t at = threadIdx.x; at < packs; at += blockDim.x) {
@@ -153,7 +150,6 @@ __global__ void __launch_bounds__(kThreads)
     combine_backward_rows(Matrix<Source> grad_source, float* grad_gate, Matrix<const Grad> grad,
                           Matrix<const Source> source, const float* gate, const int32_t* slot,
                           const int32_t* token, int64_t packs, int choices) {
-  await_previous_kernel();
   const int64_t row = own_row();
   const int32_t from = source.has(row) ? token[row] : -1;
   const bool found = grad.has(from);

@@ -1,20 +1,8 @@
-"""What the kernels tell the GPU's schedulers. None of it changes a result."""
+"""A hint to the GPU's cache, which changes no result."""
 
 import triton
 import triton.language as tl
 from triton.language import target_info
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-
-
-@triton.jit
-def await_previous_kernel() -> None:
-    """Every kernel starts with this, since from Hopper on it is launched while the last one runs.
-
-    That hides the microsecond or two between launches.
-    """
-    if target_info.cuda_capability_geq(9, 0):
-        gdc_wait()
-        gdc_launch_dependents()
 
 
 @triton.jit

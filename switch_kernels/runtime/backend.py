@@ -92,7 +92,6 @@ def compile_variant(kernel: Any, variant: Variant, device: torch.device) -> Any:
             constants["STAGES"] = stages
         # Fused multiply-adds are asked for by name: Triton 3.10 stops making them by default.
         options = {"num_warps": variant.warps, "num_stages": stages, "enable_fp_fusion": True}
-        options["launch_pdl"] = limits(device).capability >= (9, 0)  # see ops/hints.py
         source = triton.compiler.ASTSource(kernel, variant.types, constants, hints)
         compiled = triton.compile(source, options=options)
         if compiled.metadata.shared <= limits(device).shared_memory:

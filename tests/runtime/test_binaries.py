@@ -36,16 +36,3 @@ def test_the_cuda_kernels_under_asan_and_ubsan():
         sys.executable, "-m", "tests.support.small_steps", **env, **{host_extension.SANITIZE: "1"}
     )
     assert "All steps are right." in printed
-
-
-def test_every_kernel_awaits_the_previous_one_before_anything_else():
-    """Each is launched early, and would otherwise read what has not been written."""
-    triton_source = "".join(path.read_text() for path in (ROOT / "switch_kernels").rglob("*.py"))
-    starts = re.findall(
-        r'@triton.jit\ndef (?!await)(\w+_kernel)\(.*?""".*?"""\n    (.*?)\n', triton_source, re.S
-    )
-    cuda_source = (ROOT / "csrc" / "row_kernels.cuh").read_text()
-    starts += re.findall(r"__global__ .*?\n +(\w+)\(.*?\{\n  (.*?);", cuda_source, re.S)
-    assert len(starts) > 15
-    late = {name for name, first in starts if first != "await_previous_kernel()"}
-    assert late == {"route_one_tile_kernel"}  # which only calls others

@@ -14,7 +14,7 @@ from switch_kernels.ops.experts.operands import (
     tokens_of,
 )
 from switch_kernels.ops.experts.schedule import Tile, row_schedule, tile_of_turn, turns
-from switch_kernels.ops.hints import await_previous_kernel, prefetch
+from switch_kernels.ops.hints import prefetch
 from switch_kernels.ops.noise import dropout_factors
 
 
@@ -49,7 +49,6 @@ def hidden_kernel(
     A tile is `ROWS` rows of one expert by `COLUMNS` hidden units. `bias`, `seed` and
     `pre_activation` may be None. Unused rows are not written.
     """
-    await_previous_kernel()
     gated: tl.constexpr = ACTIVATION == "swiglu"
     wide: tl.constexpr = 2 * OUTPUTS if gated else OUTPUTS
     across: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
@@ -152,7 +151,6 @@ def hidden_grad_kernel(
     Tiles are those of `hidden_kernel`. Without `x_token`, x has been gathered. The seed and any
     result may be None.
     """
-    await_previous_kernel()
     gated: tl.constexpr = ACTIVATION == "swiglu"
     wide: tl.constexpr = 2 * OUTPUTS if gated else OUTPUTS
     across: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS

@@ -5,7 +5,6 @@ import triton.language as tl
 
 from switch_kernels.ops.experts.operands import pieces, plus_bias, product, store_rows, tokens_of
 from switch_kernels.ops.experts.schedule import row_schedule, tile_of_turn, turns
-from switch_kernels.ops.hints import await_previous_kernel
 from switch_kernels.ops.tiles import load_tile, store_tile
 
 _FILL_ROWS = tl.constexpr(32)
@@ -75,7 +74,6 @@ def linear_kernel(
     choice per token, `out[token] = gate * that + residual`. `filled` is `out` again, if its other
     rows are to be written too. `bias`, `gate` and `residual` may be None.
     """
-    await_previous_kernel()
     across: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     schedule = row_schedule(offsets, length, EXPERTS, EXPERT_BLOCK, ROWS, across)
     used = tl.max(schedule.row_ends)

@@ -5,7 +5,6 @@ import triton.language as tl
 
 from switch_kernels.ops.experts.operands import gates_of, load_rows, pieces, tokens_of
 from switch_kernels.ops.experts.schedule import Tile, in_bands, load_offsets, row_sizes, row_span
-from switch_kernels.ops.hints import await_previous_kernel
 from switch_kernels.ops.tiles import accumulate, load_tile, store_tile, total
 
 
@@ -84,7 +83,6 @@ def weight_grad_kernel(
     A tile is `ROWS` x `COLUMNS` of one expert's result. With `left_token`, the left operand is
     gathered from the tokens' rows. The result may be stored `TRANSPOSED`. Idle experts get zeros.
     """
-    await_previous_kernel()
     down: tl.constexpr = (HEIGHT + ROWS - 1) // ROWS
     across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     ends = load_offsets(offsets, length, EXPERTS, EXPERT_BLOCK)
@@ -149,7 +147,6 @@ def bias_grad_kernel(
 
     A program owns `COLUMNS` of one expert's sum.
     """
-    await_previous_kernel()
     across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     expert, column = tl.program_id(0) // across, tl.program_id(0) % across * COLUMNS
     first, size = row_span(load_offsets(offsets, length, EXPERTS, EXPERT_BLOCK), expert)
@@ -189,7 +186,6 @@ def gate_grad_kernel(
     A program owns `ROWS` choices. One without a slot gets only `added`. That and the output bias
     may be None.
     """
-    await_previous_kernel()
     choice = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     rows = tl.load(slot + choice, mask=choice < length, other=-1)
     found = (rows >= 0) & (rows < length)

@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from switch_kernels.ops.hints import await_previous_kernel
 from switch_kernels.ops.noise import jittered
 from switch_kernels.ops.route.scores import largest, log_scores, softmax
 from switch_kernels.ops.route.tallies import expert_row, is_real
@@ -73,7 +72,6 @@ def logits_kernel(
 
     A program owns `ROWS` tokens and `COLUMNS` experts. `bias`, `mask` and `seed` may be None.
     """
-    await_previous_kernel()
     token, experts = tile_indices(EXPERTS, ROWS, COLUMNS)
     real = is_real(mask, token, token < tokens)
     # fmt: off
@@ -157,7 +155,6 @@ def choose_kernel(
     weight, x holds the logits. `score` gets the gates before normalising. Only x, `expert`, `gate`
     and `sums` must be given.
     """
-    await_previous_kernel()
     tile, tiles = tl.program_id(0), tl.num_programs(0)
     experts, lanes = tl.arange(0, EXPERT_BLOCK), tl.arange(0, CHOICE_BLOCK)
     valid = within(experts, EXPERTS)[None, :]

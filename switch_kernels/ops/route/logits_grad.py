@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from switch_kernels.ops.hints import await_previous_kernel
 from switch_kernels.ops.noise import jittered
 from switch_kernels.ops.route.scores import log_scores, softmax, softmax_grad
 from switch_kernels.ops.tiles import (
@@ -101,7 +100,6 @@ def logits_grad_kernel(
     A program owns `ROWS` tokens and one of `parts` of the width. The seed and any incoming gradient
     may be None. docs/kernels.md derives the formulas.
     """
-    await_previous_kernel()
     part = tl.program_id(0) % parts
     token = tl.program_id(0) // parts * ROWS + tl.arange(0, ROWS)
     inside = token < tokens
@@ -193,7 +191,6 @@ def input_grad_kernel(
 
     A program owns `ROWS` tokens and `COLUMNS` of the width. `grad_buffer` and `seed` may be None.
     """
-    await_previous_kernel()
     token, columns = tile_indices(WIDTH, ROWS, COLUMNS)
     inside = token < tokens
     high = tl.zeros((ROWS, COLUMNS), tl.float32)

@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from switch_kernels.ops.hints import await_previous_kernel
 from switch_kernels.ops.route.tallies import expert_row, queued_between, step_choices
 from switch_kernels.ops.tiles import load_vector
 
@@ -98,7 +97,6 @@ def assign_kernel(
     With a `SCAN_DEPTH` there is one group of few tiles, and `scan_kernel` has not run: each program
     adds up the tallies for itself, that many tiles at a time.
     """
-    await_previous_kernel()
     part, tiles = tl.program_id(0) - 1, groups * group_tiles
     tile, block = tl.maximum(part, 0) // STEPS, part - tiles * STEPS
     first_step, steps = part % STEPS, 1

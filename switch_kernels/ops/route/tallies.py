@@ -12,8 +12,6 @@ scratch tables pass results from launch to launch:
 import triton
 import triton.language as tl
 
-from switch_kernels.ops.hints import await_previous_kernel
-
 
 @triton.jit
 def is_real(mask: tl.tensor, token: tl.tensor, inside: tl.tensor) -> tl.tensor:
@@ -85,7 +83,6 @@ def count_kernel(
     Choices that the caller has given are first copied to `expert` and `gate`, less those that are
     padding or out of range.
     """
-    await_previous_kernel()
     tile = tl.program_id(0)
     count = tl.zeros((EXPERT_BLOCK,), tl.int32)
     for step in tl.static_range(STEPS):
@@ -124,7 +121,6 @@ def scan_kernel(
 
     A program owns `ROWS` experts, and walks their rows `DEPTH` entries at a time.
     """
-    await_previous_kernel()
     experts = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     ok = experts < EXPERTS
     tiles = groups * group_tiles

@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from switch_kernels.ops.hints import await_previous_kernel
 from switch_kernels.ops.noise import jittered
 from switch_kernels.ops.tiles import accumulate, load_tile, narrowed, store_tile, total
 
@@ -30,7 +29,6 @@ def router_grad_kernel(
 
     A program owns `ROWS` x `COLUMNS` of one run's result. With `expert`, padding is not read.
     """
-    await_previous_kernel()
     down: tl.constexpr = (EXPERTS + ROWS - 1) // ROWS
     across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     run = tl.program_id(0) // (down * across)
@@ -72,7 +70,6 @@ def sum_runs_kernel(
     DEPTH: tl.constexpr,
 ) -> None:
     """`out [SIZE] = partials [runs, SIZE].sum(0)`, in a fixed order. A program owns `COLUMNS`."""
-    await_previous_kernel()
     columns = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     sums = tl.zeros((DEPTH, COLUMNS), tl.float32)
     for start in tl.range(0, runs, DEPTH, loop_unroll_factor=4):

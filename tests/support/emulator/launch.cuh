@@ -69,8 +69,6 @@ inline float __shfl_xor_sync(unsigned, float value, unsigned distance) {
 
 namespace switch_kernels {
 
-inline void await_previous_kernel() {}
-
 template <class... Params, class... Args>
 void launch(void (*kernel)(Params...), unsigned blocks, dim3 threads, void*, Args... args) {
   const unsigned size = threads.x * threads.y;
