@@ -13,7 +13,10 @@ from switch_kernels.runtime.buffers import Blank, Buffer, block_for, cdiv
 from switch_kernels.runtime.plan import Made, Named, Plan
 from switch_kernels.runtime.tuning import Config
 
-_HIDDEN_WORTH_A_GATHER = 1536
+# A gather ahead of a matmul moves 4 bytes per element, which takes as long as 500 more hidden units
+# would. On an H100, gathering inside the matmul cost a weight gradient 20 to 45%, and the forward
+# product about 10%. From these hidden widths on, the separate gather is the cheaper.
+_WORTH_A_GATHER_BACKWARD = 1536
 _WORTH_A_GATHER_FORWARD = 8192
 _SMALL = ("expert", "gate", "slot", "token", "offsets", "b_in", "b_out", "grad_gate")
 
@@ -84,7 +87,7 @@ def ffn_grads(plan: Plan, tensors: Named, options: Any, blanks: dict[str, Blank]
     pre_activation, offsets = plan.dense(t["pre_activation"]), t["offsets"]
     grad_y = Rows(plan.rows(t["grad_y"], options.dtype), t["token"])
     grad = (
-        _token_rows(plan, t, grad_y.matrix, options, _HIDDEN_WORTH_A_GATHER)
+        _token_rows(plan, t, grad_y.matrix, options, _WORTH_A_GATHER_BACKWARD)
         if "grad_w_out" in blanks
         else grad_y
     )
@@ -118,7 +121,7 @@ def ffn_grads(plan: Plan, tensors: Named, options: Any, blanks: dict[str, Blank]
     if "grad_b_out" in blanks:
         made["grad_b_out"] = bias_grad(plan, grad_y, offsets, blanks["grad_b_out"], **gates)
     if grad_pre and "grad_w_in" in blanks:
-        x = _token_rows(plan, t, t["x"], options, _HIDDEN_WORTH_A_GATHER)
+        x = _token_rows(plan, t, t["x"], options, _WORTH_A_GATHER_BACKWARD)
         made["grad_w_in"] = weight_grad(plan, Rows(grad_pre), x, offsets, blanks["grad_w_in"])
     if grad_pre and "grad_b_in" in blanks:
         made["grad_b_in"] = bias_grad(plan, Rows(grad_pre), offsets, blanks["grad_b_in"])
