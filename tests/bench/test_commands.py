@@ -17,8 +17,10 @@ def test_ranks_without_a_capacity_send_only_real_rows():
     rows = [
         [cell.strip() for cell in line.split("|")] for line in printed.splitlines() if "|" in line
     ][2:]
-    assert [int(row[3]) for row in rows[:2]] == [4 * 256 * 64 * 2 + 8] * 2
-    assert [int(row[3]) - int(row[4]) for row in rows[2:]] == [8, 8]  # two int32 counts
+    agreement = 8 * (9 + 2)  # the settings and two counts, in float64
+    # With a factor that exchange carries the token count, so two int32 counts follow it.
+    assert [int(row[3]) for row in rows[:2]] == [4 * 256 * 64 * 2 + agreement + 8] * 2
+    assert [int(row[3]) - int(row[4]) for row in rows[2:]] == [agreement] * 2
 
 
 @pytest.mark.slow
